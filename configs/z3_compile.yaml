@@ -1,0 +1,8 @@
+# ZeRO-3 with each repeated block compiled by Inductor. Runs as it is on CPUs and on GPUs.
+dynamo:
+  backend: inductor
+
+deepspeed:
+  compile: {enabled: auto, backend: auto}  # filled from the dynamo section
+  zero_optimization:
+    stage: 3

@@ -1,0 +1,1 @@
+"""Job -> processes: this node, Slurm, ssh; signals and clean-up."""

@@ -1,0 +1,1 @@
+"""Files and flags -> one validated, frozen Plan that remembers each value's source. No torch."""

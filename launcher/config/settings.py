@@ -1,0 +1,90 @@
+"""Values that remember where they came from, and the one rule by which two sources combine."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Refusal
+
+AUTO = "auto"
+
+# A tuple, since some keys hold dots themselves (`dynamo.options`: "triton.cudagraphs").
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    source: str
+    forced: bool = False  # from --set or a flag
+
+    @property
+    def explicit(self) -> bool:
+        return self.value is not None and self.value != AUTO
+
+    def __str__(self) -> str:
+        return f"{json.dumps(self.value, default=repr)} ({self.source})"
+
+
+Settings = dict[Key, Setting]
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key)
+
+
+def flatten(tree: Mapping[str, Any], source: str, prefix: Key = ()) -> Settings:
+    """One setting for each leaf of `tree`. A list is a leaf; an empty section has none."""
+    settings: Settings = {}
+    for name, value in tree.items():
+        key = (*prefix, str(name))
+        if isinstance(value, Mapping):
+            settings |= flatten(value, source, key)
+        else:
+            settings[key] = Setting(value, source)
+    return settings
+
+
+def nest(settings: Settings, prefix: Key = ()) -> dict[str, Any]:
+    """The plain tree of the values below `prefix`. A section wins over a leaf of its name."""
+    tree: dict[str, Any] = {}
+    for key, setting in settings.items():
+        if key[: len(prefix)] != prefix or key == prefix:
+            continue
+        branch = tree
+        for name in key[len(prefix) : -1]:
+            if not isinstance(branch.get(name), dict):
+                branch[name] = {}
+            branch = branch[name]
+        if not isinstance(branch.get(key[-1]), dict):
+            branch[key[-1]] = setting.value
+    return tree
+
+
+def merge(base: Settings, incoming: Settings) -> tuple[Settings, list[str]]:
+    """Combine two sources, and return a line for each value that was overridden.
+
+    A forced value beats everything, what is unset or `auto` yields, and two explicit values that
+    differ are refused.
+    """
+    merged, overrides, conflicts = dict(base), [], []
+    for key, new in incoming.items():
+        old = merged.get(key)
+        if old is None or (old.value is None and not old.forced):
+            merged[key] = new
+        elif new.forced or (new.explicit and not old.explicit):
+            merged[key] = new
+            if old.explicit and old.value != new.value:
+                overrides.append(f"{dotted(key)}: {new} overrides {old}")
+        elif new.explicit and old.value != new.value:
+            if old.forced:
+                overrides.append(f"{dotted(key)}: {old} overrides {new}")
+            else:
+                conflicts.append(
+                    f"{dotted(key)} has two values: {old} and {new}. Remove one, set it to auto, "
+                    f"or choose with --set {dotted(key)}=VALUE."
+                )
+    if conflicts:
+        raise Refusal(*conflicts)
+    return merged, overrides

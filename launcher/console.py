@@ -1,0 +1,15 @@
+"""The launcher's own messages. They go to stderr, so that stdout stays the script's."""
+
+import contextlib
+import sys
+
+
+def say(message: str) -> None:
+    # A closed or full stderr must not take the job down.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write("".join(f"mylaunch: {line}\n" for line in message.splitlines()))
+        sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")

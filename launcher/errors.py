@@ -1,0 +1,17 @@
+"""The errors that users see as a message, without a traceback."""
+
+
+class MylaunchError(Exception):
+    """Something went wrong, and the message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class Refusal(MylaunchError):
+    """A command, config or call that we will not run. It is never retried."""
+
+    exit_status = 2
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems

@@ -1,0 +1,1 @@
+"""Inside each rank: resolve from the plugin, hook in, run the script."""

@@ -1,0 +1,1 @@
+"""Find the repeated blocks of a model, and compile them."""
