@@ -1,0 +1,45 @@
+"""How many GPUs the ranks will see, without importing torch."""
+
+import glob
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from itertools import takewhile
+
+CPU_RANKS = 2
+
+# The driver knows the rules for CUDA_VISIBLE_DEVICES, UUIDs, MIG and cgroups. It is asked in a
+# process of its own, so that this one stays free of CUDA state.
+_ASK_CUDA = """
+import ctypes
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+print(0 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else count.value)
+"""
+
+
+def gpu_count(environ: Mapping[str, str]) -> int:
+    if environ.get("DS_ACCELERATOR") == "cpu":
+        return 0
+    if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
+        return _cuda_count(environ)
+    if os.path.exists("/dev/kfd"):
+        return _rocm_count(environ)
+    return 0
+
+
+def _cuda_count(environ: Mapping[str, str]) -> int:
+    try:
+        command = [sys.executable, "-I", "-S", "-c", _ASK_CUDA]
+        answer = subprocess.run(command, env=environ, capture_output=True, timeout=120)
+        return int(answer.stdout)
+    except (subprocess.TimeoutExpired, ValueError):
+        return 0
+
+
+def _rocm_count(environ: Mapping[str, str]) -> int:
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in environ:
+            devices = environ[name].split(",")
+            return len(list(takewhile(lambda device: device.strip() not in ("", "-1"), devices)))
+    return len(glob.glob("/sys/bus/pci/drivers/amdgpu/*/drm/renderD*"))
