@@ -8,6 +8,16 @@ from .schema import Config
 from .settings import Setting, Settings, nest
 
 
+def config_of(settings: Settings) -> Config:
+    """The settings with their defaults. In our own keys, `auto` and null mean the default."""
+    kept = {
+        key: setting
+        for key, setting in settings.items()
+        if setting.explicit or key[0] in ("deepspeed", "slurm") or len(key) > 2
+    }
+    return Config.model_validate(nest(kept))
+
+
 @dataclass(frozen=True)
 class Plan:
     # Only what the user typed, in clean form: defaults are in `config`.
@@ -17,7 +27,7 @@ class Plan:
 
     @cached_property
     def config(self) -> Config:
-        return Config.model_validate(nest(self.settings))
+        return config_of(self.settings)
 
     def to_json(self) -> list[dict[str, Any]]:
         return [{"key": list(key), **vars(setting)} for key, setting in self.settings.items()]

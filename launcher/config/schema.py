@@ -1,48 +1,99 @@
-"""Our own keys, with their types and defaults."""
+"""Our own keys, with their types and defaults. The JSON Schema and the reference come from here."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from .tuning import Tuning
 
+# What accelerate's plugin and torch.compile take. They are listed so that a misspelt one is refused
+# without importing torch; tests hold both lists to the installed releases.
+Backend = Literal[
+    "no", "inductor", "eager", "aot_eager", "cudagraphs", "aot_ts_nvfuser", "nvprims_nvfuser",
+    "ofi", "fx2trt", "onnxrt", "tensorrt", "aot_torchxla_trace_once", "torchxla_trace_once",
+    "tvm", "hpu_backend",
+]  # fmt: skip
+Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite"]
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Index = Annotated[int, Field(ge=0, le=1_000_000)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Path = Annotated[str, Field(min_length=1)]
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class Dynamo(Section):
-    backend: str | None = None
-    mode: str | None = None
-    fullgraph: bool | None = None
-    dynamic: bool | None = None
-    options: dict[str, Any] | None = None
-    disable: bool | None = None
-    use_regional_compilation: bool | None = None
+    backend: Backend | None = Field(
+        None, description="The torch.compile backend. `no`, or none set anywhere, is compile off."
+    )
+    mode: Mode | None = Field(None, description="Inductor's preset. Not together with `options`.")
+    fullgraph: bool | None = Field(None, description="Make a graph break an error.")
+    dynamic: bool | None = Field(
+        None, description="Trace with dynamic shapes. Unset: once a shape has changed."
+    )
+    options: dict[str, Any] | None = Field(
+        None, description="Options for the backend, such as `{max_autotune: true}`."
+    )
+    disable: bool | None = Field(None, description="Turn compile off and keep the other keys.")
+    use_regional_compilation: bool | None = Field(
+        None, description="Unset or true: compile each repeated block. False: the whole model."
+    )
 
 
 class Launch(Section):
-    nproc_per_node: int | Literal["auto"] = "auto"
-    nnodes: int | Literal["auto"] = "auto"
-    node_rank: int | Literal["auto"] = "auto"
-    rdzv_endpoint: str | None = None
-    hostfile: str | None = None
-    run_dir: str | None = None
-    local_rank_argument: bool = False
-    max_restarts: int = 0
-    max_requeues: int = 0
-    timeout: float = 1800
-    join_timeout: float = 600
-    grace: float = 120
-    env: dict[str, str] = {}
+    nproc_per_node: Count | Auto = Field(
+        "auto", description="Ranks on each node. `auto`: the visible GPUs, or two CPU ranks."
+    )
+    nnodes: Count | Auto = Field(
+        "auto", description="Nodes. `auto`: the scheduler's allocation or the hostfile, else 1."
+    )
+    node_rank: Index | Auto = Field(
+        "auto", description="This node's number from 0, when each node is started by hand."
+    )
+    rdzv_endpoint: str | None = Field(None, description="`HOST:PORT` where node 0 listens.")
+    hostfile: Path | None = Field(
+        None, description="A file of `host slots=N` lines. The job starts on each host over ssh."
+    )
+    run_dir: Path | None = Field(
+        None, description="Where logs and records go. Unset: a new folder in `./mylaunch-runs`."
+    )
+    local_rank_argument: bool = Field(
+        False, description="Pass `--local_rank=N` to the script, as the `deepspeed` command does."
+    )
+    max_restarts: Index = Field(0, description="How often the ranks restart after a failure.")
+    max_requeues: Index = Field(
+        0, description="How often Slurm requeues the job at its time limit or on pre-emption."
+    )
+    timeout: Seconds = Field(
+        1800, description="Seconds that ranks wait for one another. Compiling does not count."
+    )
+    join_timeout: Seconds = Field(
+        600, description="Seconds that nodes wait for one another at the start."
+    )
+    grace: float = Field(120, ge=0, le=1e9, description="Seconds from a stop signal to the kill.")
+    env: dict[str, str] = Field({}, description="Environment variables for every rank.")
 
 
 class Config(Section):
-    dynamo: Dynamo = Dynamo()
-    compiled_autograd: bool = False
-    compile_cache: str | None = None
-    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
-    deepspeed: dict[str, Any] = {}
-    tuning: Tuning = Tuning()
-    launch: Launch = Launch()
-    slurm: dict[str, Any] = {}
+    dynamo: Dynamo = Field(
+        default_factory=Dynamo, description="The fields of accelerate's TorchDynamoPlugin."
+    )
+    compiled_autograd: bool = Field(False, description="Compile the backward pass as a whole too.")
+    compile_cache: Path | None = Field(
+        None, description="A folder that keeps compiled code from one run to the next."
+    )
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
+        "auto", description="`auto` leaves it to the DeepSpeed config and the script."
+    )
+    deepspeed: dict[str, Any] = Field({}, description="A DeepSpeed config, inline or as a path.")
+    tuning: Tuning = Field(
+        default_factory=Tuning, description="What is done for speed. `false` turns it all off."
+    )
+    launch: Launch = Field(default_factory=Launch, description="Processes, nodes and time-outs.")
+    slurm: dict[str, Any] = Field(
+        {}, description="sbatch options by their long names, for `mylaunch submit`."
+    )

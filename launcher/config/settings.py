@@ -1,5 +1,6 @@
 """Values that remember where they came from, and the one rule by which two sources combine."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ def dotted(key: Key) -> str:
     return ".".join(key)
 
 
+def below(settings: Settings, *prefix: str) -> Settings:
+    """The settings at and under `prefix`, with their whole keys."""
+    return {key: setting for key, setting in settings.items() if key[: len(prefix)] == prefix}
+
+
 def flatten(tree: Mapping[str, Any], source: str, prefix: Key = ()) -> Settings:
     """One setting for each leaf of `tree`. A list is a leaf; an empty section has none."""
     settings: Settings = {}
@@ -58,7 +64,7 @@ def nest(settings: Settings, prefix: Key = ()) -> dict[str, Any]:
                 branch[name] = {}
             branch = branch[name]
         if not isinstance(branch.get(key[-1]), dict):
-            branch[key[-1]] = setting.value
+            branch[key[-1]] = copy.deepcopy(setting.value)
     return tree
 
 

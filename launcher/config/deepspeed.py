@@ -1,0 +1,147 @@
+"""A DeepSpeed config as settings: the cleaning that needs no DeepSpeed."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refusal
+from . import own_keys
+from .findings import Findings, shorten
+from .kinds import kind_of
+from .precedence import combine
+from .reading import read_document, read_file
+from .reading.json_text import looks_like_json
+from .reading.text import decode
+from .reading.tree import as_text
+from .reading.yaml_text import plain_scalar
+from .settings import AUTO, Key, Setting, Settings, flatten
+
+COMPILE = ("deepspeed", "compile")
+BACKEND = ("dynamo", "backend")
+# `compile.enabled: true` asks for compile and names no backend, so it has no place in `dynamo`.
+COMPILE_REQUEST = (*COMPILE, "enabled")
+
+_NAMES_TEXT = re.compile(r".*(path|name|dir|tag|group|team|project|workspace|key|file|comment)s?")
+_PLACEHOLDER = re.compile(r"\$\w+|\$\{.+\}|\{\{.+\}\}|<[\w -]+>")
+
+
+def script_settings(config: Mapping[str, Any] | str | os.PathLike[str], source: str) -> Settings:
+    """A script's own DeepSpeed config, in any form that DeepSpeed takes, as clean settings."""
+    findings = Findings()
+    if isinstance(config, Mapping):
+        found = flatten(config, source) | _empty_sections(config, source)
+    elif not isinstance(config, str | os.PathLike):
+        raise Refusal(f"{source}: expected a dict or a path, not {type(config).__name__}.")
+    elif text := _inline_text(os.fspath(config)):
+        found = read_document(text, source, findings, lines=False)
+    else:
+        try:
+            found = read_file(Path(config), findings)
+        except Refusal as refusal:
+            raise Refusal(*(f"{source}: {problem}" for problem in refusal.problems)) from None
+        found = {k: replace(s, source=f"{s.source}, {source}") for k, s in found.items()}
+    settings = clean(under_deepspeed(found), findings)
+    findings.raise_problems()
+    return {key: setting for key, setting in settings.items() if setting.value is not None}
+
+
+def read_deepspeed_file(path: Path, findings: Findings) -> Settings:
+    """The settings of a file that another file, or a flag, names as its DeepSpeed config."""
+    with findings.collecting():
+        found = read_file(path, findings)
+        names = {key[0] for key in found}
+        if kind_of(names) == "accelerate" or names & {"deepspeed", "dynamo", "launch"}:
+            raise Refusal(f"{path}: this is not a DeepSpeed config. Pass it to --config itself.")
+        return under_deepspeed(found)
+    return {}
+
+
+def under_deepspeed(settings: Settings) -> Settings:
+    return {("deepspeed", *key): setting for key, setting in settings.items()}
+
+
+def clean(settings: Settings, findings: Findings) -> Settings:
+    """Clean the DeepSpeed values, and hand the old compile keys to the dynamo section."""
+    cleaned: Settings = {}
+    old: Settings = {}
+    for key, setting in settings.items():
+        if key[0] != "deepspeed":
+            cleaned[key] = setting
+        elif key[:2] == COMPILE and key[2:3] in (("backend",), ("disable",), ("kwargs",)):
+            old[key] = setting
+        elif isinstance(setting.value, str) and _PLACEHOLDER.fullmatch(setting.value):
+            findings.refuse(key, setting, "this is an unfilled template. Fill in the value.")
+        # An empty section is as good as none, except that it turns on a ZeRO feature.
+        elif not isinstance(setting.value, dict) or key[1:-1] == ("zero_optimization",):
+            cleaned[key] = Setting(_value(key, setting), setting.source, setting.forced)
+    return _with_old_compile_keys(cleaned, old, findings)
+
+
+def _value(key: Key, setting: Setting) -> Any:
+    if _NAMES_TEXT.fullmatch(key[-1]) and setting.value is not None:
+        return as_text(setting)
+    return _unquoted(setting.value)
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unquoted(item) if not isinstance(item, str) else _item(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if word == AUTO:
+        return AUTO
+    meant = plain_scalar(value)
+    return value if meant is None else meant
+
+
+def _item(text: str) -> Any:
+    # Lists also hold module names, and "0" is one.
+    meant = plain_scalar(text)
+    return meant if isinstance(meant, float) else text
+
+
+def _with_old_compile_keys(settings: Settings, old: Settings, findings: Findings) -> Settings:
+    moved: Settings = {}
+    for key, setting in old.items():
+        if key[2] != "kwargs":
+            moved["dynamo", *key[2:]] = setting
+        elif len(key) > 3:
+            moved["dynamo", *key[3:]] = setting
+        elif setting.explicit and setting.value != {}:
+            findings.refuse(key, setting, "expected a section of torch.compile's arguments.")
+    moved = own_keys.clean(moved, findings)
+    request = settings.get(COMPILE_REQUEST)
+    if request and request.value is not True:
+        del settings[COMPILE_REQUEST]
+        if request.value is False or request.value == 0:
+            moved[BACKEND] = replace(request, value="no")
+        elif request.value == 1:
+            settings[COMPILE_REQUEST] = replace(request, value=True)
+        elif request.explicit:
+            findings.refuse(COMPILE_REQUEST, request, "expected true, false or auto.")
+    return combine(settings, {k: s for k, s in moved.items() if s.value is not None}, findings)
+
+
+def _empty_sections(config: Mapping[str, Any], source: str) -> Settings:
+    zero = config.get("zero_optimization")
+    entries = zero.items() if isinstance(zero, Mapping) else ()
+    empty = [name for name, value in entries if isinstance(value, Mapping) and not value]
+    return {("zero_optimization", name): Setting({}, source) for name in empty}
+
+
+def _inline_text(config: str) -> str | None:
+    if os.path.exists(config):
+        return None
+    if looks_like_json(config):
+        return config
+    try:
+        text = decode(base64.urlsafe_b64decode(config), shorten(config, 40))
+    except (binascii.Error, ValueError, Refusal):
+        return None
+    return text if looks_like_json(text) else None

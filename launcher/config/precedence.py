@@ -1,0 +1,38 @@
+"""Who decides, for sources that are all known before the job starts."""
+
+from .findings import Findings
+from .settings import Key, Setting, Settings, below, dotted, merge
+
+
+def combine(base: Settings, incoming: Settings, findings: Findings) -> Settings:
+    """`merge`, going on after a conflict so that one pass lists every mistake."""
+    merged = dict(base)
+    for key, new in incoming.items():
+        with findings.collecting():
+            one, overrides = merge({key: merged[key]} if key in merged else {}, {key: new})
+            merged |= one
+            findings.notes += overrides
+    return merged
+
+
+def override(base: Settings, forced: Settings, findings: Findings) -> Settings:
+    """Put in the values of --set or a flag. A null takes out the key, or the whole section."""
+    merged = dict(base)
+    for key, new in forced.items():
+        covered = below(merged, *key) if new.value != {} else {}
+        covered |= {key[:n]: merged[key[:n]] for n in range(1, len(key)) if key[:n] in merged}
+        for old_key, old in covered.items():
+            del merged[old_key]
+            if old.explicit and old.value not in (new.value, {}):
+                findings.notes.append(overridden(old_key, new, old))
+        if new.value is not None:
+            merged[key] = new
+    return merged
+
+
+def overridden(key: Key, new: Setting, old: Setting) -> str:
+    if key[:2] == ("launch", "env"):  # may be secret
+        return f"{dotted(key)}: {new.source} overrides {old.source}"
+    if new.value is None:
+        return f"{dotted(key)}: {new.source} unsets {old}"
+    return f"{dotted(key)}: {new} overrides {old}"
