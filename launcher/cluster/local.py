@@ -1,6 +1,7 @@
 """The last step of every way in: a job's launch settings become this node's Placement."""
 
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -61,6 +62,21 @@ def parse_endpoint(text: str) -> tuple[str, int]:
 
 def format_endpoint(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(port: int, host: str = "") -> socket.socket:
+    """A server on all addresses, since our own name may resolve to 127.0.1.1 for us alone."""
+    if host == "localhost" or host.startswith("127."):
+        return socket.create_server((host, port))
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
 
 
 def place(job: Job, hosts: tuple[str, ...] = ()) -> Placement:

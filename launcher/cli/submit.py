@@ -1,0 +1,32 @@
+"""`mylaunch submit`: check a job in full, freeze its config, and queue it with Slurm."""
+
+import os
+import sys
+
+from ..console import say, warn
+from .options import job_from, job_parser
+
+
+def main(argv: list[str]) -> int:
+    parser = job_parser("mylaunch submit", "Check a job, freeze its config, and queue it in Slurm.")
+    parser.add_argument("--dry-run", action="store_true", help="print the sbatch script instead")
+    args = parser.parse_args(argv)
+    job = job_from(args)
+
+    from ..cluster.slurm import queue
+
+    submission = queue.prepare(job)
+    # Half a minute here is cheaper than a typo found after a day in the queue.
+    if any(key[0] in ("deepspeed", "dynamo") for key in job.plan.settings):
+        from ..worker.checks import check
+
+        _, warnings = check(job.plan.settings, world_size=submission.world_size, device=None)
+        for warning in warnings:
+            warn(warning)
+    if args.dry_run:
+        sys.stdout.buffer.write(os.fsencode(submission.script))
+        return 0
+    job_id, log = queue.submit(submission)
+    print(f"Submitted batch job {job_id}\nLog: {log}")
+    say(f"follow it with squeue --jobs {job_id}, stop it with scancel {job_id}")
+    return 0

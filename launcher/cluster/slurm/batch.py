@@ -1,0 +1,79 @@
+"""The program of a submitted job: run the frozen job on the allocation, and requeue it if asked."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from typing import Any
+
+from ...config.plan import Job, Plan
+from ...config.settings import flatten
+from ...console import say
+from ...errors import MylaunchError, Refusal
+from ..entry import entry_point
+from . import step
+from .allocation import current
+from .script import ENV_VARIABLE, FORMAT
+
+TOLD_TO_SAVE = 128 + signal.SIGUSR1
+
+
+@entry_point
+def main() -> int:
+    job, slurm = thaw(json.load(sys.stdin)), current(os.environ)
+    if not slurm:
+        raise Refusal("This script is for sbatch, and there is no Slurm job here.")
+    allowed = job.plan.config.launch.max_requeues
+    used = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if allowed and used > allowed:
+        raise MylaunchError(
+            f"Slurm has requeued job {slurm.job_id} {used} times, and launch.max_requeues is "
+            f"{allowed}. Submit it again to go on."
+        )
+    if used:
+        say(f"job {slurm.job_id} starts again (requeue {used}). Resuming is the script's part.")
+    status = step.run(job, slurm)
+    if not allowed or not (status == TOLD_TO_SAVE or (status and _is_preempted(slurm.job_id))):
+        return status
+    if used == allowed:
+        say(f"not requeued: launch.max_requeues ({allowed}) is used up. Submit again to go on.")
+        return status
+    say(f"requeueing job {slurm.job_id} ({used + 1} of {allowed})")
+    # Slurm answers by stopping this very job.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if (answer := _scontrol("requeue", slurm.job_id)).returncode:
+        say(f"the requeue failed: {answer.stdout.strip()}")
+    return status
+
+
+def thaw(frozen: dict[str, Any]) -> Job:
+    if frozen.get("format") != FORMAT:
+        raise Refusal("Another version of mylaunch submitted this job. Submit it again.")
+    values = {**os.environ, **json.loads(os.environ.pop(ENV_VARIABLE, "{}"))}
+    if missing := [name for name in frozen["env"] if name not in values]:
+        raise Refusal(
+            f"The script holds no values for launch.env: {', '.join(missing)}. "
+            "Queue it with mylaunch submit, or export them before sbatch."
+        )
+    job = Job.from_json(frozen)
+    env = flatten({name: values[name] for name in frozen["env"]}, "submit", ("launch", "env"))
+    return replace(job, plan=Plan(job.plan.settings | env))
+
+
+def _is_preempted(job_id: str) -> bool:
+    """Pre-emption and scancel both send SIGTERM. Only the first leaves the job running."""
+    state = _scontrol("show", "job", job_id).stdout
+    return "JobState=RUNNING" in state and bool(re.search(r"\bPreemptTime=[0-9]", state))
+
+
+def _scontrol(*arguments: str) -> subprocess.CompletedProcess[str]:
+    command = ["scontrol", *arguments]
+    try:
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, str(error))

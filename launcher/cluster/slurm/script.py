@@ -1,0 +1,132 @@
+"""The sbatch script of `mylaunch submit`, as a pure function of the job."""
+
+import json
+import math
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...config.plan import Job, Plan
+from ...config.settings import dotted
+from ...errors import Refusal
+from ..local import given
+
+FORMAT = 1
+# launch.env may hold secrets, so its values go in sbatch's environment and not in the script.
+ENV_VARIABLE = "MYLAUNCH_SUBMITTED_ENV"
+# Time to ask for the requeue, after the ranks have used up their grace.
+REQUEUE_SECONDS = 10
+_TASK_LAYOUT = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"}
+
+
+def sbatch_options(job: Job) -> dict[str, Any]:
+    """The user's `slurm` section, over what follows from the rest of the config."""
+    launch, own = job.plan.config.launch, _own_options(job)
+    options: dict[str, Any] = {
+        "job-name": re.sub(r"\s", "_", job.script if job.is_module else Path(job.script).stem),
+        "output": "slurm-%A_%a.out" if "array" in own else "slurm-%j.out",
+    }
+    if not _TASK_LAYOUT & own.keys():
+        options["ntasks-per-node"] = 1
+    if not {"ntasks", "nodelist"} & own.keys():
+        options["nodes"] = 1
+    if launch.max_requeues:
+        warning = math.ceil(launch.grace) + REQUEUE_SECONDS
+        options |= {"requeue": True, "open-mode": "append", "signal": f"B:USR1@{warning}"}
+        _check_requeue(own, warning)
+    elif not own.get("requeue"):
+        # Slurm's default is to run a job again from the start when one of its nodes fails.
+        options["no-requeue"] = True
+    options |= own
+    if nnodes := given(job, "nnodes"):
+        if str(own.get("nodes", nnodes.value)) != str(nnodes.value) and not nnodes.forced:
+            raise Refusal(
+                f"launch.nnodes is {nnodes}, but slurm.nodes is "
+                f"{job.plan.settings['slurm', 'nodes']}. Remove one."
+            )
+        options["nodes"] = nnodes.value
+    if launch.env and "export" in options:
+        kept = [name for name in str(options["export"]).split(",") if name not in ("NONE", "NIL")]
+        options["export"] = ",".join([*kept, ENV_VARIABLE])
+    return {
+        name: value
+        for name, value in options.items()
+        if value not in (None, "") and value is not False
+    }
+
+
+def _own_options(job: Job) -> dict[str, Any]:
+    options, problems = {}, []
+    for key, setting in job.plan.settings.items():
+        if key[0] != "slurm" or len(key) == 1 or setting.value is None:
+            continue
+        name, value = key[1].removeprefix("--").replace("_", "-"), setting.value
+        if isinstance(value, list):
+            value = ",".join(map(str, value))
+        place = f"{dotted(key)} ({setting.source})"
+        if len(key) > 2 or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            problems.append(f"{place} is not an sbatch option. Use long names, such as partition.")
+        elif name == "wrap":
+            problems.append(f"{place} would replace the job. Remove it.")
+        elif re.search(r"[\0-\x1f\x7f]", str(value)):
+            problems.append(f"{place} holds a line break or control character. Remove that.")
+        options[name] = value
+    if problems:
+        raise Refusal(*problems)
+    return options
+
+
+def _check_requeue(own: dict[str, Any], warning: int) -> None:
+    if own.get("no-requeue") or own.get("requeue") is False:
+        raise Refusal("launch.max_requeues asks for requeues, and the slurm section forbids them.")
+    limit = limit_seconds(str(own.get("time", "")))
+    if limit and limit <= warning and "signal" not in own:
+        raise Refusal(
+            f"slurm.time is {limit} s, but the job is told to save {warning} s before its end, so "
+            "it would never train. Raise slurm.time, or lower launch.grace."
+        )
+
+
+def limit_seconds(text: str) -> int | None:
+    """One of sbatch's time formats: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", text):
+        return None
+    days, _, clock = text.rpartition("-")
+    fields = [int(field) for field in clock.split(":")]
+    units = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(n * unit for n, unit in zip(fields, units, strict=False))
+
+
+def render(job: Job, batch_command: list[str]) -> str:
+    directives = [_directive(name, value) for name, value in sbatch_options(job).items()]
+    frozen = _without_env(job).to_json()
+    rows = ",\n".join(f"  {json.dumps(row)}" for row in frozen.pop("plan"))
+    head = json.dumps({"format": FORMAT, **frozen, "env": list(job.plan.config.launch.env)})
+    return "\n".join(
+        [
+            "#!/bin/sh",
+            *directives,
+            "",
+            "# The config as it was at submission. Later changes to its file do not reach this job.",
+            f"exec {shlex.join(batch_command)} <<'END_OF_JOB'",
+            f'{head[:-1]}, "plan": [\n{rows}\n]}}',
+            "END_OF_JOB\n",
+        ]
+    )
+
+
+def _directive(name: str, value: Any) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    text = str(value)
+    if not re.fullmatch(r"[\w%@:,./=+-]+", text):
+        # sbatch reads quotes and backslashes here, and nothing else.
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{name}={text}"
+
+
+def _without_env(job: Job) -> Job:
+    settings = {key: s for key, s in job.plan.settings.items() if key[:2] != ("launch", "env")}
+    return replace(job, plan=Plan(settings))

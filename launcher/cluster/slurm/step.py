@@ -1,0 +1,138 @@
+"""A job inside an allocation: as a task of `srun mylaunch`, or by starting such a step."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ... import boot
+from ...config.plan import Job
+from ...console import say
+from ...errors import Refusal
+from ..devices import gpu_count
+from ..entry import entry_point, exit_status
+from ..local import allocate, forced, format_endpoint, given, rank_environment, run_here
+from ..tether import Receiver, Sender, on_stop_signals
+from . import port, tasks
+from .allocation import Allocation, current
+
+
+def run(job: Job, slurm: Allocation, *, dry_run: bool = False) -> int:
+    nnodes, by_hand = forced(job, "nnodes"), forced(job, "node_rank") is not None
+    if nnodes and nnodes > len(slurm.hosts) and not by_hand:
+        raise Refusal(
+            f"launch.nnodes is {given(job, 'nnodes')}, but Slurm gave job {slurm.job_id} "
+            f"{len(slurm.hosts)} node(s). Ask Slurm for --nodes={nnodes}, or drop the flag."
+        )
+    if slurm.step_id is None and not by_hand and not _is_on_only_node(job, slurm):
+        return _run_step(job, slurm, dry_run=dry_run)
+    if slurm.step_id and nnodes not in (None, 1, len(slurm.hosts)) and not by_hand:
+        raise Refusal(
+            f"launch.nnodes is {given(job, 'nnodes')}, but srun started {len(slurm.hosts)} nodes. "
+            f"Use srun --nodes={nnodes}, or drop the flag."
+        )
+    return _run_task(job, slurm, dry_run=dry_run)
+
+
+def _is_on_only_node(job: Job, slurm: Allocation) -> bool:
+    # The shell of salloc may be on a login node, where slurmd has set no name.
+    return (forced(job, "nnodes") or len(slurm.hosts)) == 1 and "SLURMD_NODENAME" in os.environ
+
+
+def _run_task(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
+    gpus = gpu_count(rank_environment(job))
+    if slurm.step_id and 0 < gpus < slurm.tasks[slurm.node] and _gpus_are_bound(os.environ):
+        slurm = _one_node_a_task(slurm)
+    if slurm.local_task:
+        return tasks.wait_for_first_task()
+    if (count := slurm.tasks[slurm.node]) > 1:
+        tasks.take_cores_of_all_tasks(os.environ)
+    ranks = min(count, gpus or count) if count > 1 else None
+    if not ranks and gpus and "SLURM_GPUS_ON_NODE" in os.environ:
+        ranks = gpus
+
+    source, quiet = f"Slurm job {slurm.job_id}", slurm.node > 0
+    if (hostfile := given(job, "hostfile")) and not quiet:
+        say(f"launch.hostfile: {source} overrides {hostfile}")
+    job = allocate(job, source, quiet=quiet, nnodes=len(slurm.hosts), nproc_per_node=ranks)
+    launch = job.plan.config.launch
+    job = allocate(job, source, quiet=quiet, node_rank=slurm.node if launch.nnodes != 1 else 0)
+    if launch.nnodes != len(slurm.hosts) or slurm.step_id is None:
+        return run_here(job, dry_run=dry_run)
+    if launch.nnodes != 1 and not forced(job, "rdzv_endpoint"):
+        endpoint = _endpoint(slurm, launch.join_timeout, dry_run=dry_run)
+        job = allocate(job, source, quiet=quiet, rdzv_endpoint=endpoint)
+    return run_here(job, slurm.hosts, dry_run=dry_run)
+
+
+def _gpus_are_bound(environ: Mapping[str, str]) -> bool:
+    binding = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
+    return any(environ.get(name, "none") != "none" for name in binding)
+
+
+def _one_node_a_task(slurm: Allocation) -> Allocation:
+    """A task that sees only its own GPU cannot start the other tasks' ranks."""
+    hosts = tuple(
+        h for h, count in zip(slurm.hosts, slurm.tasks, strict=True) for _ in range(count)
+    )
+    node = sum(slurm.tasks[: slurm.node]) + slurm.local_task
+    return replace(slurm, hosts=hosts, tasks=(1,) * len(hosts), node=node, local_task=0)
+
+
+def _endpoint(slurm: Allocation, timeout: float, *, dry_run: bool) -> str:
+    head = port.address_of(slurm.hosts[0])
+    step = f"{slurm.job_id}.{slurm.step_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    if dry_run:
+        return format_endpoint(head, port.candidates(step)[0])
+    if slurm.node == 0:
+        return format_endpoint(head, port.announce(step, head))
+    return format_endpoint(head, port.discover(step, head, timeout))
+
+
+def srun_command(job: Job, slurm: Allocation, environ: Mapping[str, str]) -> list[str]:
+    nodes = forced(job, "nnodes") or len(slurm.hosts)
+    each = slurm.tasks[0]
+    if "SLURM_GPUS_PER_TASK" in environ and "SLURM_NTASKS" in environ:
+        each = max(each, int(environ["SLURM_NTASKS"]) // len(slurm.hosts))
+    options = [f"--nodes={nodes}", f"--ntasks={nodes * each}", f"--ntasks-per-node={each}"]
+    # Slurm 22.05 does not pass this on from sbatch to srun.
+    if cores := environ.get("SLURM_CPUS_PER_TASK"):
+        options.append(f"--cpus-per-task={cores}")
+    if "SLURM_PTY_PORT" in environ:
+        options.append("--overlap")
+    if each == 1:
+        options.append("--cpu-bind=none")
+    # The other nodes must outlive a failing one, to save and to explain.
+    options += ["--kill-on-bad-exit=0", "--export=ALL", "--input=all", "--quiet"]
+    return ["srun", *options, *boot.command("cluster.slurm.step")]
+
+
+def _run_step(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
+    command = srun_command(job, slurm, os.environ)
+    if dry_run:
+        print(shlex.join(command))
+        return 0
+    if not shutil.which("srun"):
+        raise Refusal(
+            f"Slurm job {slurm.job_id} has {len(slurm.hosts)} node(s), but srun is not on PATH. "
+            "Start mylaunch under srun, or use --nnodes 1."
+        )
+    environ = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_PTY_")}
+    # In a session of its own: Ctrl-C is for the ranks, and srun would answer it with a report.
+    srun = subprocess.Popen(command, stdin=subprocess.PIPE, env=environ, start_new_session=True)
+    assert srun.stdin
+    tether = Sender(srun.stdin)
+    tether.send(job=job.to_json())
+    with on_stop_signals(lambda number: tether.send(signal=number)):
+        return exit_status(srun.wait())
+
+
+@entry_point
+def main() -> int:
+    """A task of the step that `_run_step` starts."""
+    job = Job.from_json(Receiver().receive()["job"])
+    slurm = current(os.environ)
+    assert slurm
+    return _run_task(job, slurm, dry_run=False)

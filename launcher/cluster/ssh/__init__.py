@@ -1,0 +1,1 @@
+"""A hostfile, started through the user's own ssh."""
