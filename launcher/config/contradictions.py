@@ -10,7 +10,6 @@ from .settings import Key, Settings, below, dotted
 _PRECISION = ("mixed_precision",)
 _SWITCHES = {
     ("deepspeed", "bf16", "enabled"): "bf16",
-    ("deepspeed", "bfloat16", "enabled"): "bf16",
     ("deepspeed", "fp16", "enabled"): "fp16",
 }
 

@@ -78,8 +78,19 @@ def clean(settings: Settings, findings: Findings) -> Settings:
             findings.refuse(key, setting, "this is an unfilled template. Fill in the value.")
         # An empty section is as good as none, except that it turns on a ZeRO feature.
         elif not isinstance(setting.value, dict) or key[1:-1] == ("zero_optimization",):
-            cleaned[key] = Setting(_value(key, setting), setting.source, setting.forced)
+            current, value = _current_form(key, _value(key, setting))
+            one = {current: Setting(value, setting.source, setting.forced)}
+            cleaned = combine(cleaned, one, findings) if current in cleaned else cleaned | one
     return _with_old_compile_keys(cleaned, old, findings)
+
+
+def _current_form(key: Key, value: Any) -> tuple[Key, Any]:
+    """Two old forms that DeepSpeed still reads, and that accelerate overlooks."""
+    if key[1:2] == ("bfloat16",):
+        return ("deepspeed", "bf16", *key[2:]), value
+    if key[1:] == ("zero_optimization",) and isinstance(value, bool):
+        return (*key, "stage"), int(value)
+    return key, value
 
 
 def _value(key: Key, setting: Setting) -> Any:

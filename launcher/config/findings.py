@@ -68,10 +68,17 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return plain[matches[0]] if matches else None
 
 
-def choose_from(name: str, known: Iterable[str]) -> str:
+def misspelt(name: str, known: Iterable[str]) -> str | None:
+    """The known name, if `name` is so close to one that it can only be a slip."""
     known = list(known)
-    match = nearest(name, known)
-    return f"Did you mean {match}?" if match else f"Use one of: {', '.join(known)}."
+    # One wrong or two swapped letters weigh too much in a short name, such as bf16.
+    slips = (
+        other
+        for other in known
+        if len(other) == len(name) > 3
+        and (sorted(other) == sorted(name) or sum(map(str.__ne__, other, name)) == 1)
+    )
+    return nearest(name, known, cutoff=0.8) or next(slips, None)
 
 
 def _plain(name: str) -> str:

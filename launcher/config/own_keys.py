@@ -112,6 +112,7 @@ def _spellings(setting: Setting) -> Iterator[Any]:
         yield from (word, word.replace("_", "-"), word.replace("-", "_"))
         if word not in ("", "~", "null"):
             yield plain_scalar(word)
+            yield [name.strip() for name in text.split(",")]
     if setting.value is False or str(text).lower() in ("none", "off", "false"):
         yield "no"
 

@@ -84,8 +84,9 @@ class Config(Section):
     )
     compiled_autograd: bool = Field(False, description="Compile the backward pass as a whole too.")
     compile_cache: Path | None = Field(
-        None, description="A folder that keeps compiled code from one run to the next."
+        None, description="Folder for compiled code. Unset: `~/.cache/mylaunch/inductor`."
     )
+    eager_blocks: list[str] = Field([], description="Class names of blocks to leave uncompiled.")
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
         "auto", description="`auto` leaves it to the DeepSpeed config and the script."
     )

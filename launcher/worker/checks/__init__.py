@@ -1,15 +1,33 @@
-"""The checks that need torch or DeepSpeed. They run in each rank, and in `explain`."""
+"""The checks that need torch or DeepSpeed. They run in each rank, and in `explain`.
 
+A config may be incomplete here, since the script can add to it, so nothing is refused for what is
+absent or `auto`.
+"""
+
+from ...config.batches import check_batches
 from ...config.contradictions import settle
 from ...config.findings import Findings
-from ...config.settings import Settings
+from ...config.settings import Settings, below
+from .compile import check_compile
 
 
 def check(
     settings: Settings, *, world_size: int | None, device: str | None
 ) -> tuple[Settings, list[str]]:
-    """The cleaned settings and the warnings, or a refusal that lists every mistake."""
+    """The cleaned settings and the warnings, or a refusal that lists every mistake.
+
+    None stands for a world size or a device that is not known yet.
+    """
     findings = Findings()
     settings = settle(settings, findings)
+    if below(settings, "deepspeed"):
+        from .deepspeed_keys import check_keys
+        from .deepspeed_parser import check_by_parsing, quiet
+
+        with quiet():
+            settings = check_keys(settings, findings)
+            check_by_parsing(settings, findings)
+        check_batches(settings, world_size, findings)
+    check_compile(settings, device, findings)
     findings.raise_problems()
-    return settings, findings.notes
+    return settings, list(dict.fromkeys(findings.notes))
