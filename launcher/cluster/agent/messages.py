@@ -1,0 +1,85 @@
+"""What nodes tell each other. Each is sent whole, again and again: a missed one is no loss."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from ...runs.cause import Cause
+from ...runs.diagnosis import RankEnd
+
+
+@dataclass
+class State:
+    """From each node to node 0."""
+
+    token: str  # tells launchers apart that claim one rank
+    node: int
+    nnodes: int
+    host: str
+    phase: str = "joining"  # then running, ended, and joining again or left
+    round: str = ""  # the last one that it started
+    # What it takes the next attempt to be. A launcher that replaces a lost one knows less.
+    attempt: int = 0
+    restarts: int = 0
+    out_of_patience: bool = False
+    head_address: str | None = None  # where it reached node 0
+    stop: int = 0
+    kill: bool = False
+    signal_counts: dict[str, int] = field(default_factory=dict)
+    trouble: str = ""  # failure, or echo if its ranks only lost a connection
+    waited: float = 0
+    busy: str | None = None
+    ends: list[RankEnd] = field(default_factory=list)
+    error: Cause | None = None  # if it could not start its ranks
+
+    @classmethod
+    def decode(cls, text: bytes) -> "State":
+        state = cls(**(data := json.loads(text)))
+        state.ends = [RankEnd(**end) for end in data["ends"]]
+        state.error = data["error"] and Cause.from_json(data["error"])
+        return state
+
+
+@dataclass
+class Orders:
+    """From node 0 to all."""
+
+    round: str = ""
+    tokens: list[str] = field(default_factory=list)  # of the launchers in the round, by node
+    port: int = 0  # of the ranks' store
+    attempt: int = 0
+    restarts: int = 0
+    run_name: str = ""
+    head_address: str | None = None
+    halt: str = ""  # failure or hang
+    decided: bool = False
+    cause: Cause | None = None
+    retry: bool = False
+    # For launchers outside a round.
+    missing: str = ""
+    abort: Cause | None = None
+    rejected: dict[str, str] = field(default_factory=dict)
+    stop: int = 0
+    kill: bool = False
+    signal_counts: dict[str, int] = field(default_factory=dict)
+    head_host: str = ""
+    head_left: bool = False
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Orders":
+        orders = cls(**(data := json.loads(text)))
+        orders.cause = data["cause"] and Cause.from_json(data["cause"])
+        orders.abort = data["abort"] and Cause.from_json(data["abort"])
+        return orders
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A node's last state, with the times (node 0's) at which it was first and last heard."""
+
+    state: State
+    first: float
+    last: float
+
+
+def encode(message: State | Orders) -> bytes:
+    return json.dumps(asdict(message)).encode()

@@ -1,0 +1,51 @@
+"""A rank's side of fault handling.
+
+The rank reports what it is doing and how it ended; the agent decides, and prints the one cause.
+Nothing here is on the path of a training step: a thread looks at the rank from the side.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ...console import say
+from ...errors import MylaunchError
+from . import op_locks, timeouts
+from .endings import describe
+from .reporter import Reporter
+from .sampler import busy
+
+__all__ = ["busy", "script_ended", "supervised"]
+
+_reporter: Reporter | None = None
+
+
+def script_ended() -> None:
+    """The script has ended well, though the process may stay on for the sake of other ranks."""
+    if _reporter:
+        leaving = sys.exception()
+        _reporter.send(describe(leaving if isinstance(leaving, SystemExit) else None))
+
+
+@contextmanager
+def supervised() -> Iterator[None]:
+    """Put round everything that a rank does."""
+    global _reporter
+    op_locks.install()
+    reporter = _reporter = Reporter.connect()
+    if reporter:
+        timeouts.install()
+    try:
+        yield
+    except BaseException as error:
+        ending = describe(error)
+        if reporter and reporter.send(ending):
+            if isinstance(error, SystemExit):
+                raise
+        elif isinstance(error, MylaunchError):
+            say(str(error))
+        else:
+            # Under another launcher, or in a child that the script forked: fail as Python does.
+            raise
+        sys.exit(ending.status)
+    script_ended()

@@ -1,0 +1,59 @@
+"""The rank's collectives as torch's flight recorder counts them.
+
+It counts every gloo and NCCL collective, also those of C++ and compiled code, and reading the
+counts touches no device. So a wait is seen wherever Python happens to block on it.
+"""
+
+import json
+import sys
+from typing import Any
+
+GLOO, NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"
+
+
+class Collectives:
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, str], tuple[int, int]] = {}
+        self._unfinished: bool | None = None
+
+    @property
+    def started(self) -> int:
+        return sum(max(started, 0) for started, _ in self._counts.values())
+
+    def refresh(self) -> bool:
+        """Whether any collective has started or finished since the last call."""
+        counts = {
+            (recorder, group): (
+                int(status["last_enqueued_collective"]),
+                int(status["last_completed_collective"]),
+            )
+            for recorder in (GLOO, NCCL)
+            for group, status in _read(recorder, entries=False).get("pg_status", {}).items()
+        }
+        changed = counts != self._counts
+        if changed:
+            self._counts, self._unfinished = counts, None
+        return changed
+
+    def unfinished(self) -> bool:
+        if self._unfinished is None:
+            behind = {key[0] for key, (started, done) in self._counts.items() if started > done}
+            # Gloo's threads finish out of order, so its counts can differ with nothing left to
+            # do. The entries settle that; they cost more, and are read once a standstill.
+            self._unfinished = NCCL in behind or (
+                GLOO in behind
+                and any(not entry["retired"] for entry in _read(GLOO, True).get("entries", []))
+            )
+        return self._unfinished
+
+
+def _read(recorder: str, entries: bool) -> dict[str, Any]:
+    # Only once the script has made a group is torch sure to be wholly imported.
+    groups = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_pg_map", None)
+    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), recorder, None)
+    if not groups or dump is None:
+        return {}
+    try:
+        return json.loads(dump(entries, True))
+    except (RuntimeError, TypeError, ValueError):
+        return {}

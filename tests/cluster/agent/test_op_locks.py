@@ -1,0 +1,72 @@
+"""torch's build lock, with and without our patch, in processes that can be killed."""
+
+import select
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+# The module alone: importing all of torch would take seconds for each process.
+BUILDER = """
+import importlib.util, pathlib, sys
+file = pathlib.Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"
+spec = importlib.util.spec_from_file_location("file_baton", file)
+spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+if sys.argv[2] == "patched":
+    from launcher.worker.supervision import op_locks
+    op_locks._patch(module)
+baton = module.FileBaton(sys.argv[1])
+print("asking", flush=True)
+if baton.try_acquire():
+    print("building", flush=True)
+    sys.stdin.readline()
+    baton.release()
+else:
+    baton.wait()
+    print("loading", flush=True)
+"""
+
+
+@pytest.fixture
+def builder(tmp_path):
+    started = []
+
+    def builder(kind):
+        command = [sys.executable, "-c", BUILDER, tmp_path / "lock", kind]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        started.append(process := subprocess.Popen(command, cwd=ROOT, **pipes))
+        assert process.stdout.readline() == b"asking\n"
+        return process
+
+    yield builder
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def still_waits(process):
+    return not select.select([process.stdout], [], [], 1)[0]
+
+
+@pytest.mark.parametrize("kind", ["patched", "plain"])
+def test_a_live_lock_is_left_alone_and_a_stale_one_is_taken_by_one_waiter(builder, kind):
+    killed = builder(kind)
+    assert killed.stdout.readline() == b"building\n"
+    waiters = [builder("patched"), builder("patched")]
+    assert all(map(still_waits, waiters))
+    killed.kill()
+    (heir,) = select.select([waiter.stdout for waiter in waiters], [], [], 60)[0]
+    assert heir.readline() == b"building\n"
+    heir, other = sorted(waiters, key=lambda waiter: waiter.stdout is not heir)
+    assert still_waits(other)
+    heir.stdin.close()
+    assert other.stdout.readline() == b"loading\n"
+
+
+def test_torch_still_needs_the_patch(builder):
+    killed = builder("plain")
+    assert killed.stdout.readline() == b"building\n"
+    killed.kill()
+    assert still_waits(builder("plain"))
