@@ -25,3 +25,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check . scripts/mylaunch
 	$(BIN)/ruff format --check . scripts/mylaunch
 	$(BIN)/mypy
+
+.PHONY: submit test-cluster faults
+submit: $(INSTALLED)
+	$(MYLAUNCH) submit --config "$(CONFIG)" $(if $(NNODES),--nnodes $(NNODES)) $(FLAGS) "$(SCRIPT)" $(ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/python -m scripts.testcluster $(BIN)/python -m pytest -m cluster tests/cluster/real $(PYTEST)
+
+faults: $(INSTALLED)
+	$(BIN)/python -m scripts.soak $(SOAK)
