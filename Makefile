@@ -35,3 +35,7 @@ test-cluster: $(INSTALLED)
 
 faults: $(INSTALLED)
 	$(BIN)/python -m scripts.soak $(SOAK)
+
+.PHONY: reference
+reference: $(INSTALLED)
+	$(BIN)/python -m launcher.config.reference .
