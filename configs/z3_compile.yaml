@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=mylaunch.schema.json
 # ZeRO-3 with each repeated block compiled by Inductor. Runs as it is on CPUs and on GPUs.
 dynamo:
   backend: inductor

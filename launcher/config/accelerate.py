@@ -96,7 +96,7 @@ def _with_deepspeed_file(
     named = found.get(_FILE)
     if not named or str(named.value).lower() == "none":
         source = f"{path}, accelerate's default"
-        return {STAGE: Setting(2, source), **settings}
+        return {STAGE: Setting(2, source, fallback=True), **settings}
     place = locate(_FILE, named, path, findings)
     from_file = deepspeed.read_deepspeed_file(place, findings) if place else {}
     own = deepspeed.clean(below(settings, "deepspeed"), findings)

@@ -79,7 +79,7 @@ def clean(settings: Settings, findings: Findings) -> Settings:
         # An empty section is as good as none, except that it turns on a ZeRO feature.
         elif not isinstance(setting.value, dict) or key[1:-1] == ("zero_optimization",):
             current, value = _current_form(key, _value(key, setting))
-            one = {current: Setting(value, setting.source, setting.forced)}
+            one = {current: Setting(value, setting.source, setting.forced, setting.fallback)}
             cleaned = combine(cleaned, one, findings) if current in cleaned else cleaned | one
     return _with_old_compile_keys(cleaned, old, findings)
 
@@ -131,7 +131,11 @@ def _with_old_compile_keys(settings: Settings, old: Settings, findings: Findings
     if request and request.value is not True:
         del settings[COMPILE_REQUEST]
         if request.value is False or request.value == 0:
-            moved[BACKEND] = replace(request, value="no")
+            named, moved[BACKEND] = moved.get(BACKEND), replace(request, value="no")
+            if named and named.value not in (None, "no"):
+                findings.warn(
+                    (*COMPILE, "backend"), named, "not used, as compile.enabled is false."
+                )
         elif request.value == 1:
             settings[COMPILE_REQUEST] = replace(request, value=True)
         elif request.explicit:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from . import own_keys
+from .findings import Findings
 from .settings import Setting, Settings
 
 VARIABLES = {
@@ -14,7 +16,16 @@ VARIABLES = {
 }
 
 
-def environment_settings(environ: Mapping[str, str], settings: Settings) -> Settings:
+def environment_settings(environ: Mapping[str, str]) -> Settings:
+    findings = Findings()
+    settings = read_environment(environ, {}, findings)
+    findings.raise_problems()
+    return settings
+
+
+def read_environment(
+    environ: Mapping[str, str], settings: Settings, findings: Findings
+) -> Settings:
     """What the ranks would find in their environment: `launch.env` over the caller's own."""
     found: Settings = {}
     for name, key in VARIABLES.items():
@@ -22,4 +33,4 @@ def environment_settings(environ: Mapping[str, str], settings: Settings) -> Sett
             found[key] = Setting(own.value, f"{own.source}, launch.env.{name}", own.forced)
         elif environ.get(name, "").strip():
             found[key] = Setting(environ[name], f"environment {name}")
-    return found
+    return {key: s for key, s in own_keys.clean(found, findings).items() if s.explicit}

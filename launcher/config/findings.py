@@ -17,6 +17,12 @@ from .settings import Key, Setting, dotted
 class Findings:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Second values of a key, each with its message. They are problems unless --set settles them.
+    conflicts: dict[Key, list[tuple[Setting, str]]] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.problems or self.conflicts)
 
     @property
     def full(self) -> bool:
@@ -37,7 +43,8 @@ class Findings:
             self.problems += refusal.problems
 
     def raise_problems(self) -> None:
-        problems = sorted(dict.fromkeys(self.problems), key=_place)
+        conflicts = [message for rivals in self.conflicts.values() for _, message in rivals]
+        problems = sorted(dict.fromkeys([*self.problems, *conflicts]), key=_place)
         if len(problems) > MAX_PROBLEMS:
             problems[MAX_PROBLEMS:] = [f"Stopped after {MAX_PROBLEMS} mistakes."]
         if problems:

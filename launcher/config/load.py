@@ -7,8 +7,9 @@ from pathlib import Path
 
 from . import accelerate, deepspeed, machines, own_keys
 from .contradictions import settle
-from .environment import environment_settings
+from .environment import read_environment
 from .findings import Findings, shorten
+from .first_look import first_look
 from .kinds import kind_of
 from .paths import locate
 from .plan import Plan
@@ -30,16 +31,18 @@ def load_plan(
 ) -> Plan:
     """`overrides` are the KEY=VALUE of --set; `flags` are (flag, key, value)."""
     findings = Findings()
-    settings = load_settings(path, overrides, flags, environ, findings)
+    settings = _load(path, overrides, flags, os.environ if environ is None else environ, findings)
+    if findings.failed:
+        first_look(settings, findings)
     findings.raise_problems()
     return Plan(settings, tuple(dict.fromkeys(findings.notes)))
 
 
-def load_settings(
+def _load(
     path: str | os.PathLike[str],
     overrides: Iterable[str],
     flags: Iterable[tuple[str, str, str]],
-    environ: Mapping[str, str] | None,
+    environ: Mapping[str, str],
     findings: Findings,
 ) -> Settings:
     """All that is valid. What is not goes into `findings`."""
@@ -50,22 +53,13 @@ def load_settings(
         _from_command_line(source, key, text, findings)
         for source, key, text in (*_split(overrides, findings), *flags)
     ]
-    # What is forced must not trip over a disagreement that it settles.
-    settled = {key for values in forced for key in values}
-    variables = override(below(settings, "launch", "env"), _variables(forced), Findings())
-    environment = environment_settings(os.environ if environ is None else environ, variables)
-    for key, setting in _given(own_keys.clean(environment, findings)).items():
-        if key in settled:
-            forced.insert(0, {key: setting})
-        else:
-            settings = combine(settings, {key: setting}, findings)
+    variables = below(settings, "launch", "env")
+    for values in forced:
+        variables |= below(values, "launch", "env")
+    settings = combine(settings, read_environment(environ, variables, findings), findings)
     for values in forced:
         settings = override(settings, values, findings)
     return settle(machines.translate(settings, findings), findings)
-
-
-def _variables(forced: list[Settings]) -> Settings:
-    return {k: s for values in forced for k, s in below(values, "launch", "env").items()}
 
 
 def _from_file(path: Path, findings: Findings) -> Settings:

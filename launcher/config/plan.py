@@ -34,7 +34,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, rows: list[dict[str, Any]]) -> "Plan":
-        return cls({tuple(r["key"]): Setting(r["value"], r["source"], r["forced"]) for r in rows})
+        fields = ({name: value for name, value in row.items() if name != "key"} for row in rows)
+        return cls({tuple(r["key"]): Setting(**f) for r, f in zip(rows, fields, strict=True)})
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Who decides, for sources that are all known before the job starts."""
 
+from ..errors import Refusal
 from .findings import Findings
 from .settings import Key, Setting, Settings, below, dotted, merge
 
@@ -8,8 +9,11 @@ def combine(base: Settings, incoming: Settings, findings: Findings) -> Settings:
     """`merge`, going on after a conflict so that one pass lists every mistake."""
     merged = dict(base)
     for key, new in incoming.items():
-        with findings.collecting():
+        try:
             one, overrides = merge({key: merged[key]} if key in merged else {}, {key: new})
+        except Refusal as conflict:
+            findings.conflicts.setdefault(key, []).append((new, str(conflict)))
+        else:
             merged |= one
             findings.notes += overrides
     return merged
@@ -23,8 +27,10 @@ def override(base: Settings, forced: Settings, findings: Findings) -> Settings:
         covered |= {key[:n]: merged[key[:n]] for n in range(1, len(key)) if key[:n] in merged}
         for old_key, old in covered.items():
             del merged[old_key]
-            if old.explicit and old.value not in (new.value, {}):
-                findings.notes.append(overridden(old_key, new, old))
+            rivals = [rival for rival, _ in findings.conflicts.pop(old_key, ())]
+            for loser in (old, *rivals):
+                if loser.explicit and not loser.fallback and loser.value not in (new.value, {}):
+                    findings.notes.append(overridden(old_key, new, loser))
         if new.value is not None:
             merged[key] = new
     return merged

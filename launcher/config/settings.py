@@ -19,6 +19,7 @@ class Setting:
     value: Any
     source: str
     forced: bool = False  # from --set or a flag
+    fallback: bool = False  # what a file means by leaving the key out; yields to any typed value
 
     @property
     def explicit(self) -> bool:
@@ -79,9 +80,9 @@ def merge(base: Settings, incoming: Settings) -> tuple[Settings, list[str]]:
         old = merged.get(key)
         if old is None or (old.value is None and not old.forced):
             merged[key] = new
-        elif new.forced or (new.explicit and not old.explicit):
+        elif new.forced or (new.explicit and (old.fallback or not old.explicit)):
             merged[key] = new
-            if old.explicit and old.value != new.value:
+            if old.explicit and not old.fallback and old.value != new.value:
                 overrides.append(f"{dotted(key)}: {new} overrides {old}")
         elif new.explicit and old.value != new.value:
             if old.forced:

@@ -16,7 +16,8 @@ _TYPES = {
 
 def choices(schema: dict[str, Any]) -> list[Any]:
     own = [schema["const"]] if "const" in schema else schema.get("enum", [])
-    return [*own, *(value for part in schema.get("anyOf", []) for value in choices(part))]
+    inner = (value for part in schema.get("anyOf", []) for value in choices(part))
+    return list(dict.fromkeys([*own, *inner]))
 
 
 def allowed(schema: dict[str, Any], *, upper_bounds: bool = False) -> str:

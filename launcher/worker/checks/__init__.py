@@ -4,6 +4,10 @@ A config may be incomplete here, since the script can add to it, so nothing is r
 absent or `auto`.
 """
 
+import contextlib
+import logging
+from collections.abc import Iterator
+
 from ...config.batches import check_batches
 from ...config.contradictions import settle
 from ...config.findings import Findings
@@ -21,13 +25,24 @@ def check(
     findings = Findings()
     settings = settle(settings, findings)
     if below(settings, "deepspeed"):
-        from .deepspeed_keys import check_keys
-        from .deepspeed_parser import check_by_parsing, quiet
-
         with quiet():
+            from .deepspeed_keys import check_keys
+            from .deepspeed_parser import check_by_parsing
+
             settings = check_keys(settings, findings)
             check_by_parsing(settings, findings)
         check_batches(settings, world_size, findings)
     check_compile(settings, device, findings)
     findings.raise_problems()
     return settings, list(dict.fromkeys(findings.notes))
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """DeepSpeed logs to stdout, and the engine will repeat its warnings about the config."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -20,7 +20,6 @@ _OURS = (("compile", "enabled"), ("compile", "backend"))
 _SYNONYMS = {
     "learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas",
     "max_grad_norm": "gradient_clipping", "zero": "zero_optimization", "zero_stage": "stage",
-    "batch_size": "train_batch_size", "micro_batch_size": "train_micro_batch_size_per_gpu",
     "warmup_steps": "warmup_num_steps",
 }  # fmt: skip
 
@@ -110,7 +109,11 @@ def _stranger(path: Key, section: Layout, settings: Settings, findings: Findings
     if len(path) > 1 and not section.model and not section.strict and mentioned(name):
         return True
     if meant := _meant(path, section):
-        findings.refuse(key, setting, f"unknown key. Did you mean {dotted(meant)}?")
+        advice = f"Did you mean {meant[-1]}?"
+        if meant[:-1] != path[:-1]:
+            advice = f"In a DeepSpeed config its place is {dotted(meant)}."
+            advice = advice if meant[:-1] else f"Put {meant[0]} at the top of the DeepSpeed config."
+        findings.refuse(key, setting, f"unknown key. {advice}")
         return False
     if not name.startswith(("_", "//", "#")) and name not in ("comment", "comments"):
         match = nearest(name, section.keys)
@@ -121,7 +124,10 @@ def _stranger(path: Key, section: Layout, settings: Settings, findings: Findings
 
 
 def _meant(path: Key, section: Layout) -> Key | None:
-    name = _SYNONYMS.get(path[-1], path[-1])
+    name = path[-1]
+    # Scripts keep settings of their own at the top level, under just such names.
+    if section.strict or name.startswith("zero"):
+        name = _SYNONYMS.get(name, name)
     if match := misspelt(name, section.keys):
         return (*path[:-1], match)
     zero = layout(_ZERO).keys

@@ -1,10 +1,7 @@
 """Running DeepSpeed's own config parser, without a process group or an engine."""
 
-import contextlib
 import itertools
-import logging
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from deepspeed.runtime import config as upstream
@@ -14,17 +11,6 @@ from ...config.findings import Findings, shorten
 from ...config.settings import Settings, below, dotted, nest
 
 _BATCH = {"train_batch_size": 1, "train_micro_batch_size_per_gpu": 1}
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The engine will log DeepSpeed's warnings about the config. Once is enough."""
-    logger = logging.getLogger("DeepSpeed")
-    was, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was
 
 
 def parse(tree: dict[str, Any], *, as_a_whole: bool = False) -> Exception | None:
