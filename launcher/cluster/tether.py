@@ -12,14 +12,13 @@ import queue
 import select
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from .agent.signals import HANDLED
+
 HEARTBEAT_SECONDS = 2
 SILENCE_SECONDS = 30
-LAST_WORDS_SECONDS = 3
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Sender:
@@ -49,10 +48,10 @@ class Sender:
 
 
 @contextlib.contextmanager
-def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
     # Under nohup, SIGHUP stays ignored.
     ignored = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    numbers = [number for number in STOP_SIGNALS if not (ignored and number == signal.SIGHUP)]
+    numbers = [number for number in HANDLED if not (ignored and number == signal.SIGHUP)]
     before = {number: signal.signal(number, lambda n, _: handle(n)) for number in numbers}
     try:
         yield
@@ -84,8 +83,6 @@ class Receiver:
                 else:
                     self._messages.put(message)
         # Nobody is watching any more. The agent ends the ranks of a launcher that was killed.
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(LAST_WORDS_SECONDS)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _read(self) -> bytes:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from .configure import configure
-from .hosts import FOLDER_VARIABLE, NODES, Cluster, become, reap_until, wait_for
+from .hosts import FOLDER_VARIABLE, Cluster, become, reap_until, wait_for
 
 PACKAGES = {
     "slurmctld": "slurm-wlm",
@@ -73,11 +73,13 @@ def head(command: list[str]) -> int:
         ):
             subprocess.Popen(daemon, stdout=log, stderr=log, start_new_session=True)
             wait_for((folder / "munge.socket").exists, "munged", 30)
-    for node in NODES:
-        cluster.boot(node)
-    cluster.wait_until_idle()
+    cluster.restore()
     signal.signal(signal.SIGINT, lambda *_: None)
-    process = subprocess.Popen(command)
+    # Each host has a temp directory of its own, and pytest's has to be one that all of them see.
+    (folder / "shared").mkdir()
+    process = subprocess.Popen(
+        command, env={**os.environ, "PYTEST_DEBUG_TEMPROOT": f"{folder}/shared"}
+    )
     return reap_until(process.pid)
 
 

@@ -76,7 +76,13 @@ class Cluster:
             raise RuntimeError((self.folder / f"{node}.log").read_text())
         ready.write_text(str(psutil.Process(holder.pid).children()[0].pid))
 
-    def wait_until_idle(self) -> None:
+    def restore(self) -> None:
+        """Mend what a test has broken, and wait until Slurm has no job left."""
+        for node in NODES:
+            self.set_link(node, up=True)
+            if not (self.folder / f"{node}.ready").exists():
+                self.boot(node)
+
         def idle() -> bool:
             return set(run("sinfo", "--noheader", "--format=%t").split()) == {"idle"}
 
@@ -95,6 +101,7 @@ class Cluster:
         init = psutil.Process(self._init(node))
         init.kill()
         wait_for(lambda: not init.is_running(), f"{node} to die")
+        (self.folder / f"{node}.ready").unlink()
 
     def set_link(self, node: str, *, up: bool) -> None:
         run("ip", "link", "set", node, "up" if up else "down")

@@ -35,8 +35,16 @@ def main() -> int:
         )
     if used:
         say(f"job {slurm.job_id} starts again (requeue {used}). Resuming is the script's part.")
-    status = step.run(job, slurm)
-    if not allowed or not (status == TOLD_TO_SAVE or (status and _is_preempted(slurm.job_id))):
+    received: list[int] = []
+    # Also on one node: Slurm warns a job's steps of pre-emption, and not its batch script.
+    status = step.run_step(job, slurm, received=received)
+    warned = signal.SIGUSR1 in received or status == TOLD_TO_SAVE
+    if not allowed or not (warned or (status and _is_preempted(slurm.job_id))):
+        return status
+    if not status:
+        say(
+            f"not requeued: the script has finished. Exit {TOLD_TO_SAVE} asks for a requeue."
+        )
         return status
     if used == allowed:
         say(f"not requeued: launch.max_requeues ({allowed}) is used up. Submit again to go on.")

@@ -109,7 +109,7 @@ def render(job: Job, batch_command: list[str]) -> str:
             "#!/bin/sh",
             *directives,
             "",
-            "# The config as it was at submission. Later changes to its file do not reach this job.",
+            "# The config as it was at submission: later changes to its file do not count.",
             f"exec {shlex.join(batch_command)} <<'END_OF_JOB'",
             f'{head[:-1]}, "plan": [\n{rows}\n]}}',
             "END_OF_JOB\n",

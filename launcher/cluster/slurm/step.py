@@ -1,5 +1,6 @@
 """A job inside an allocation: as a task of `srun mylaunch`, or by starting such a step."""
 
+import math
 import os
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from ...errors import Refusal
 from ..devices import gpu_count
 from ..entry import entry_point, exit_status
 from ..local import allocate, forced, format_endpoint, given, rank_environment, run_here
-from ..tether import Receiver, Sender, on_stop_signals
+from ..tether import SILENCE_SECONDS, Receiver, Sender, on_signals
 from . import port, tasks
 from .allocation import Allocation, current
 
@@ -27,7 +28,7 @@ def run(job: Job, slurm: Allocation, *, dry_run: bool = False) -> int:
             f"{len(slurm.hosts)} node(s). Ask Slurm for --nodes={nnodes}, or drop the flag."
         )
     if slurm.step_id is None and not by_hand and not _is_on_only_node(job, slurm):
-        return _run_step(job, slurm, dry_run=dry_run)
+        return run_step(job, slurm, dry_run=dry_run)
     if slurm.step_id and nnodes not in (None, 1, len(slurm.hosts)) and not by_hand:
         raise Refusal(
             f"launch.nnodes is {given(job, 'nnodes')}, but srun started {len(slurm.hosts)} nodes. "
@@ -105,11 +106,15 @@ def srun_command(job: Job, slurm: Allocation, environ: Mapping[str, str]) -> lis
     if each == 1:
         options.append("--cpu-bind=none")
     # The other nodes must outlive a failing one, to save and to explain.
-    options += ["--kill-on-bad-exit=0", "--export=ALL", "--input=all", "--quiet"]
-    return ["srun", *options, *boot.command("cluster.slurm.step")]
+    patience = math.ceil(job.plan.config.launch.grace) + 2 * SILENCE_SECONDS
+    options += ["--kill-on-bad-exit=0", f"--wait={patience}", "--export=ALL", "--input=all"]
+    return ["srun", "--quiet", *options, *boot.command("cluster.slurm.step")]
 
 
-def _run_step(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
+def run_step(
+    job: Job, slurm: Allocation, *, dry_run: bool = False, received: list[int] | None = None
+) -> int:
+    """Run the job under srun. The signals that we pass on to it are noted in `received`."""
     command = srun_command(job, slurm, os.environ)
     if dry_run:
         print(shlex.join(command))
@@ -125,13 +130,19 @@ def _run_step(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
     assert srun.stdin
     tether = Sender(srun.stdin)
     tether.send(job=job.to_json())
-    with on_stop_signals(lambda number: tether.send(signal=number)):
+
+    def forward(number: int) -> None:
+        tether.send(signal=number)
+        if received is not None:
+            received.append(number)
+
+    with on_signals(forward):
         return exit_status(srun.wait())
 
 
 @entry_point
 def main() -> int:
-    """A task of the step that `_run_step` starts."""
+    """A task of the step that `run_step` starts."""
     job = Job.from_json(Receiver().receive()["job"])
     slurm = current(os.environ)
     assert slurm

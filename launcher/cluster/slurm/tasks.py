@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from ..tether import on_stop_signals
+from ..tether import on_signals
 
 _STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID")
 
@@ -21,7 +21,7 @@ def wait_for_first_task() -> int:
             if all(environ.get(name) == value for name, value in wanted.items()):
                 found.append((process.create_time(), process.pid, process))
     if found:
-        with on_stop_signals(lambda _: None), contextlib.suppress(psutil.Error):
+        with on_signals(lambda _: None), contextlib.suppress(psutil.Error):
             min(found)[-1].wait()
     return 0
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ... import boot
+from ...config.plan import Job
 from ..tether import SILENCE_SECONDS, Sender
 
 READY = b"mylaunch-ready "
@@ -50,8 +51,9 @@ def ssh_command(host: str) -> list[str]:
 
 
 class Link:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, job: Job) -> None:
         self.host = host
+        self.started = False
         # What the remote launcher answered once it had the job.
         self.answer: dict[str, Any] | None = None
         # What ssh and the login scripts said before that.
@@ -63,6 +65,9 @@ class Link:
         )
         assert self._ssh.stdin
         self.tether = Sender(self._ssh.stdin)
+        self.tether.send(
+            job=job.to_json(), directory=os.getcwd(), environment=travelling(os.environ)
+        )
         self._relays = [
             threading.Thread(target=self._relay, args=(source, target), daemon=True)
             for source, target in ((self._ssh.stdout, 1), (self._ssh.stderr, 2))
