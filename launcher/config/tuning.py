@@ -6,4 +6,25 @@ from pydantic import BaseModel, ConfigDict, Field
 class Tuning(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    blocks: bool = Field(True, description="Gather and release ZeRO-3 weights a block at a time.")
+    blocks: bool = Field(
+        True,
+        description="Gather and release ZeRO-3 weights a block at a time. Off, DeepSpeed hooks "
+        "every module, and each hook breaks the graph.",
+    )
+    buckets: bool = Field(
+        True, description="Derive unset bucket and prefetch sizes from the size of a block."
+    )
+    optimizer: bool = Field(
+        True,
+        description="Use torch's fused kernel for an Adam or AdamW that names no implementation, "
+        "and step on ZeRO-3's gradients in place.",
+    )
+    collectives: bool = Field(
+        True,
+        description="On CPU ranks, send shards straight to their place, and skip the build of "
+        "DeepSpeed's shared-memory op.",
+    )
+    skip_kv_cache: bool = Field(
+        True,
+        description="Build no key-value cache in a call that has `labels` and asks for no cache.",
+    )

@@ -1,0 +1,79 @@
+"""What each rank records about compile and speed. The run directory's format version covers it."""
+
+import contextlib
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+RECORD_FILE = "record.json"
+STEPS_FILE = "steps.jsonl"
+TRIAL_FILE = "trial.json"
+TRIAL_VARIABLE = "MYLAUNCH_TRIAL"
+
+
+class Reason(BaseModel):
+    text: str
+    place: str
+
+
+class Record(BaseModel):
+    rank: int
+    init_block: dict[str, Any] | None = None
+    engine_block: dict[str, Any] | None = None
+    dynamo: dict[str, Any] = {}
+    deepspeed: dict[str, Any] = {}
+    tuning: dict[str, Any] = {}
+    compiled: list[str] = []
+    eager: list[str] = []
+    graphs: int = 0
+    breaks: int = 0
+    recompiles: int = 0
+    recompile_limit_hit: bool = False
+    backward_captures: int = 0
+    cache_hits: int = 0
+    compile_seconds: float = 0
+    break_reasons: list[Reason] = []
+    recompile_reasons: list[Reason] = []
+    peak_bytes: int = 0
+    memory_kind: str = "process"
+
+
+class Step(NamedTuple):
+    seconds: float
+    compile_seconds: float
+    peak_bytes: int
+    # False for a forward of an engine that has no optimizer.
+    training: bool
+
+    def as_line(self) -> str:
+        return json.dumps(self._asdict()) + "\n"
+
+
+def read_record(folder: Path) -> Record | None:
+    try:
+        return Record.model_validate_json((folder / RECORD_FILE).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def read_steps(folder: Path) -> list[Step]:
+    steps = []
+    with contextlib.suppress(OSError), open(folder / STEPS_FILE, "rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, TypeError):  # a kill may cut the last line
+                steps.append(Step(**json.loads(line)))
+    return of_the_job(steps)
+
+
+def of_the_job(steps: list[Step]) -> list[Step]:
+    """The training steps, or the forwards of a job that does not train."""
+    return [step for step in steps if step.training] or steps
+
+
+def steady_seconds(steps: list[Step]) -> float | None:
+    """The median step, less the first and those that compiled."""
+    steady = [step.seconds for step in steps[1:] if not step.compile_seconds]
+    return statistics.median(steady) if steady else None

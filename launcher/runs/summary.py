@@ -1,0 +1,49 @@
+"""A rank's record in a few lines: the closing summary, and the head of `mylaunch report`."""
+
+import json
+
+from .records import Record, Step, of_the_job, steady_seconds
+
+
+def summary_lines(record: Record, steps: list[Step]) -> list[str]:
+    steps = of_the_job(steps)
+    engine, init = json.dumps(record.engine_block), json.dumps(record.init_block)
+    if init == engine:
+        lines = [f"compile block of zero.Init and the engine: {engine}"]
+    else:
+        before = f"zero.Init: {init}" if record.init_block else "no zero.Init"
+        lines = [f"compile block of the engine: {engine} ({before})"]
+    stage = record.deepspeed.get("zero_optimization", {}).get("stage")
+    clipping = record.deepspeed.get("gradient_clipping") or "off"
+    lines.append(
+        f"ZeRO stage {stage}, gradient clipping {clipping}; "
+        f"compiled: {'; '.join(record.compiled) or 'nothing'}"
+    )
+    cached = f" ({record.cache_hits} from the cache)" if record.cache_hits else ""
+    lines.append(
+        f"graphs {record.graphs}, breaks {record.breaks}, recompiles {record.recompiles}, "
+        f"compile time {record.compile_seconds:.1f} s{cached}"
+    )
+    steady = steady_seconds(steps)
+    times = [f"steps {len(steps)}"]
+    times += [f"first {steps[0].seconds:.3g} s"] if steps else []
+    times += [f"then {steady:.3g} s each (median)"] if steady else []
+    lines.append(
+        f"{', '.join(times)}; peak {record.memory_kind} memory {record.peak_bytes / 2**20:.0f} MiB"
+    )
+    return lines + [f"warning: {warning}" for warning in warnings(record)]
+
+
+def warnings(record: Record) -> list[str]:
+    found = list(record.eager)
+    if (record.engine_block or {}).get("enabled") and not record.graphs:
+        found.append(
+            "Compile was asked for, but nothing compiled. Either the model never ran, or "
+            "TORCH_COMPILE_DISABLE or TORCHDYNAMO_DISABLE is set."
+        )
+    if record.recompile_limit_hit:
+        found.append(
+            "The recompile limit was hit, so some calls ran eager. `mylaunch report` gives the "
+            "reasons; for varying shapes, set dynamo.dynamic to true."
+        )
+    return found

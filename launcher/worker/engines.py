@@ -1,0 +1,101 @@
+"""Building an engine: the last word on its config, then tuning, compile and recording."""
+
+import copy
+import itertools
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..runs.agreement import agree
+from . import autos, ranks, session
+from .compile import script_calls, sharding
+from .compile.blocks import find_blocks
+from .compile.engine import compile_engine
+from .recording import recorder
+from .resolve import Resolved
+from .tuning import optimizer as optimizer_tuning
+from .tuning import sizes
+
+_engine_numbers = itertools.count()
+
+
+def build(arguments: dict[str, Any], config: Any, initialize: Callable[[], Any]) -> Any:
+    """Complete the `arguments` of `deepspeed.initialize` in place, and call it."""
+    current = session.current()
+    model = arguments["model"] = script_calls.take_over(arguments["model"])
+    resolved = _resolve(config, arguments.get("optimizer"))
+    current.fix(resolved, "deepspeed.initialize")
+    current.publish()
+
+    tuning = current.plan.config.tuning
+    final = arguments["config"] = copy.deepcopy(resolved.deepspeed)
+    sizes.fill(final, model)
+    if tuning.optimizer:
+        optimizer_tuning.fuse(arguments.get("optimizer"), final)
+    defaults = autos.fill(final)
+    if "optimizer.params.lr" in defaults and arguments.get("optimizer") is None:
+        ranks.warn("deepspeed.optimizer.params.lr is auto and nothing sets it, so it is 0.001.")
+    _agree_with_other_ranks(final, resolved)
+
+    blocks = find_blocks(model, final) if _works_by_block(resolved) else {}
+    by_block = tuning.blocks and final["zero_optimization"]["stage"] == 3 and bool(blocks)
+    if by_block:
+        sharding.mark(blocks.values())
+        recorder.tuned("weights gathered by block", True)
+    result = initialize()
+    engine = result[0]
+    if by_block:
+        sharding.attach(blocks.values())
+    recorder.engine_built(engine)
+    compile_engine(engine, blocks)
+    return result
+
+
+def _resolve(config: Any, optimizer: Any) -> Resolved:
+    current = session.current()
+    own = current.read_config(config, "the config of deepspeed.initialize")
+    if current.issued(config) and optimizer is None and "optimizer" not in config:
+        # TRL derives a frozen reference model's config from ours, and changes its stage.
+        own = {key: replace(s, forced=True) for key, s in own.items()}
+        own |= {key: s for key, s in current.plan.settings.items() if s.forced and key in own}
+    resolved = current.resolve(own)
+    if optimizer is not None and "optimizer" in resolved.deepspeed:
+        ranks.warn("The script passes an optimizer, so DeepSpeed ignores deepspeed.optimizer.")
+    return resolved
+
+
+def _works_by_block(resolved: Resolved) -> bool:
+    """False where the user asks for the whole model to be compiled, as upstream does it."""
+    whole = not resolved.plugin.use_regional_compilation
+    special = any(resolved.deepspeed["compile"].get(k) for k in ("deepcompile", "autoep_non_moe"))
+    return not (resolved.block["enabled"] and (whole or special))
+
+
+def _agree_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> None:
+    import deepspeed
+
+    deepspeed.init_distributed()
+    dist = torch.distributed
+    # Scripts make the run names in the monitors' sections from the clock.
+    monitors = ("tensorboard", "csv_monitor", "wandb", "comet")
+    shared = {name: value for name, value in config.items() if name not in monitors}
+    facts = {"deepspeed": shared, "dynamo": resolved.dynamo}
+    prefix = f"mylaunch/engine/{next(_engine_numbers)}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    timeout = session.current().plan.config.launch.timeout
+    rank, count = dist.get_rank(), dist.get_world_size()
+    agree(store, rank, count, socket.gethostname(), facts, timeout, noun="rank")
+
+
+def retire(engine: Any) -> None:
+    """Take an engine's hooks off its model, so that another engine can take the model."""
+    if engine.zero_optimization_partition_weights():
+        engine.empty_partition_cache()
+    engine.destroy()
+    for module in engine.module.modules():
+        # DeepSpeed keeps these two, though they are bound to the engine that made them.
+        vars(module).pop("pre_bwd_fn", None)
+        vars(module).pop("post_bwd_fn", None)

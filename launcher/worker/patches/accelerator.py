@@ -1,0 +1,154 @@
+"""An Accelerator knows neither the launcher's compile settings nor its DeepSpeed config.
+
+In accelerate 1.16 it also lets a config's accumulation replace the script's with only a warning,
+and ignores the argument of `clip_grad_norm_`.
+"""
+
+import os
+import traceback
+from typing import Any
+
+import torch
+
+from ...config.settings import AUTO, Setting, Settings, flatten
+from ...errors import Refusal
+from .. import ranks, session
+from ..compile import script_calls
+from ..origin import calling_module, in_script
+from ..resolve import PRECISION, explicit
+from ..tuning import sizes
+from .seam import bind, wraps
+
+MODULE = "accelerate.accelerator"
+ACCUMULATION = ("deepspeed", "gradient_accumulation_steps")
+MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
+
+@wraps(MODULE, "Accelerator.__init__", "deepspeed_plugin", "dynamo_plugin", "dynamo_backend")
+def with_resolved_plugins(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    from accelerate.state import AcceleratorState
+    from accelerate.utils import DeepSpeedPlugin, GradientAccumulationPlugin, TorchDynamoPlugin
+
+    call = bind(original, accelerator, *args, **kwargs)
+    given, current = call.arguments, session.current()
+    for name in ("fsdp_plugin", "megatron_lm_plugin"):
+        if given.get(name) is not None:
+            raise Refusal(
+                f"{in_script(f'Accelerator({name}=)')}: mylaunch runs DeepSpeed jobs only. "
+                "Drop that plugin, or use accelerate launch."
+            )
+    if given.get("dynamo_plugin") is None:
+        given["dynamo_plugin"] = TorchDynamoPlugin(backend=given.pop("dynamo_backend", None))
+    by_trainer = calling_module() == "transformers.trainer"  # its arguments have been read
+    if given.get("mixed_precision") is not None and not by_trainer:
+        precision = str(given["mixed_precision"]).lower()
+        current.request({PRECISION: Setting(precision, in_script("Accelerator(mixed_precision=)"))})
+    precision = explicit(current.resolve().settings, PRECISION)
+    if precision and not AcceleratorState._shared_state:
+        given["mixed_precision"] = precision
+
+    plugins = given.get("deepspeed_plugin") or given.get("deepspeed_plugins")
+    if plugins is None:
+        plugins = AcceleratorState._shared_state.get("deepspeed_plugins")
+    if plugins is None:
+        plugins = given["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config={})
+    accumulation = {} if by_trainer else _typed_accumulation(given)
+    configs = [
+        _refresh(plugin.deepspeed_config, accumulation)
+        for plugin in (plugins.values() if isinstance(plugins, dict) else [plugins])
+    ]
+    steps = configs[0].get(ACCUMULATION[1], AUTO)
+    if steps != AUTO and not by_trainer:
+        given.pop("gradient_accumulation_steps", None)
+        given["gradient_accumulation_plugin"] = (
+            given.get("gradient_accumulation_plugin") or GradientAccumulationPlugin()
+        )
+        given["gradient_accumulation_plugin"].num_steps = steps
+    original(*call.args, **call.kwargs)
+    current.publish()
+
+
+def _typed_accumulation(given: dict[str, Any]) -> Settings:
+    plugin = given.get("gradient_accumulation_plugin")
+    steps = plugin.num_steps if plugin else given.get("gradient_accumulation_steps")
+    source = in_script("Accelerator(gradient_accumulation_steps=)")
+    typed = {} if steps is None else {ACCUMULATION: Setting(steps, source)}
+    variable = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
+    if os.environ.get(variable, "").isdigit():
+        setting = Setting(int(os.environ[variable]), f"environment {variable}")
+        typed = session.merged(typed, {ACCUMULATION: setting})
+    return typed
+
+
+def _refresh(config: dict[str, Any], typed: Settings) -> dict[str, Any]:
+    """Bring a plugin's config up to date, in place: the script may have asked for more since."""
+    current = session.current()
+    current.resolve(typed)  # first, so that a conflict with the file names the file's line
+    own = current.read_config(config, "the DeepSpeedPlugin")
+    config.update(current.resolve(session.merged(own, typed)).deepspeed)
+    return config
+
+
+@wraps(MODULE, "Accelerator._prepare_deepspeed")
+def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
+    from accelerate.utils import DummyOptim
+
+    config = accelerator.deepspeed_plugin.deepspeed_config
+    objects = tuple(
+        script_calls.take_over(o) if isinstance(o, torch.nn.Module) else o for o in objects
+    )
+    unknown_batch = _settle_micro_batch(accelerator, config, objects)
+    for item in objects:
+        if isinstance(item, torch.nn.Module):
+            sizes.fill_auto(config, item)
+        elif isinstance(item, DummyOptim) and "optimizer" in config:
+            own = {k: list(v) if k == "betas" else v for k, v in item.kwargs.items()}
+            typed = flatten(own, in_script("DummyOptim"), ("deepspeed", "optimizer", "params"))
+            _refresh(config, typed)
+    try:
+        return original(accelerator, *objects)
+    except ValueError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == MODULE:  # accelerate's own checks of the config
+            raise Refusal(f"{in_script('accelerator.prepare')}: {error}") from None
+        raise
+    finally:
+        config.update(unknown_batch)  # a later `prepare` may bring the DataLoader
+
+
+def _settle_micro_batch(accelerator: Any, config: dict[str, Any], objects: Any) -> dict[str, Any]:
+    """Hold the micro batch to the DataLoaders. Returns the `auto`s that got a mere stand-in."""
+    loaders = [item for item in objects if isinstance(item, torch.utils.data.DataLoader)]
+    found = [loader.batch_size for loader in loaders]
+    if config.get(MICRO_BATCH, AUTO) == AUTO:
+        config[MICRO_BATCH] = AUTO
+        if found and None not in found:
+            return {}
+        earlier = [getattr(d.batch_sampler, "batch_size", None) for d in accelerator._dataloaders]
+        waiting = {k: AUTO for k in (MICRO_BATCH, "train_batch_size") if config.get(k) == AUTO}
+        config[MICRO_BATCH] = next((size for size in (*found, *earlier) if size), 1)
+        return waiting
+    key = ("deepspeed", MICRO_BATCH)
+    setting = session.current().plan.settings.get(key)
+    share = accelerator.num_processes if accelerator.split_batches else 1
+    trains = any(isinstance(item, torch.nn.Module) for item in objects)
+    known = trains and found and None not in found
+    if known and setting and setting.explicit and setting.value * share not in found:
+        raise Refusal(
+            f"deepspeed.{MICRO_BATCH} is {setting}, but the DataLoader of "
+            f"{in_script('accelerator.prepare')} has batch_size={found[0]}. mylaunch cannot "
+            "change a DataLoader: make them equal, or set the key to auto."
+        )
+    return {}
+
+
+@wraps(MODULE, "Accelerator.clip_grad_norm_", "max_norm")
+def clip(original: Any, accelerator: Any, parameters: Any, max_norm: Any, *a: Any, **k: Any) -> Any:
+    wrapped = getattr(accelerator, "deepspeed_engine_wrapped", None)
+    used = wrapped.engine.gradient_clipping() if wrapped else max_norm
+    if used != max_norm and max_norm != float("inf"):
+        ranks.warn(
+            f"clip_grad_norm_ asks for {max_norm}, but DeepSpeed clips at {used}. "
+            f"Pass --set deepspeed.gradient_clipping={max_norm}, or put that key in the config."
+        )
+    return original(accelerator, parameters, max_norm, *a, **k)

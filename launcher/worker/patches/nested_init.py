@@ -1,0 +1,76 @@
+"""An open `zero.Init` breaks compiled calls, and outlives its exit (DeepSpeed 0.20, issue 3202).
+
+It wraps the constructor of every Module class, dynamo's own too. It leaves its linear function
+in torch after the last exit. And transformers does not see an Init that the script opened.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import ranks
+from .seam import wraps
+
+PARTITION = "deepspeed.runtime.zero.partition_parameters"
+CONTEXT = "InsertPostInitMethodToModuleSubClasses"
+
+
+def _open_init() -> Any:
+    return getattr(sys.modules.get(PARTITION), "top_level_context", None)
+
+
+@contextlib.contextmanager
+def init_suspended() -> Iterator[None]:
+    init = _open_init()
+    if init is None or not init.patched:
+        yield
+        return
+    init.unpatch_init_and_builtins()
+    try:
+        yield
+    finally:
+        init.patch_init_and_builtins()
+
+
+@wraps(PARTITION, f"{CONTEXT}.__enter__")
+def enter(original: Any, init: Any) -> Any:
+    outer = _open_init()
+    if init.enabled and outer is None:
+        init.linear_before = torch.nn.functional.linear
+        init.transformers_config = _tell_transformers(getattr(init, "resolved_config", None))
+    elif init.enabled and init.dtype != outer.dtype:
+        ranks.warn(
+            f"A nested zero.Init asks for {init.dtype}; the outer one's {outer.dtype} holds."
+        )
+    return original(init)
+
+
+@wraps(PARTITION, f"{CONTEXT}.__exit__")
+def leave(original: Any, init: Any, *exception: Any) -> Any:
+    outer = _open_init()
+    result = original(init, *exception)
+    if outer is not None and _open_init() is None:
+        # A ZeRO-3 engine puts the memory-saving linear back: see zero_linear.py.
+        if not outer.quantized_initialization and not getattr(outer, "engine_built", False):
+            torch.nn.functional.linear = outer.linear_before
+        outer.transformers_config = None
+    return result
+
+
+def _tell_transformers(config: dict[str, Any] | None) -> Any:
+    """Make `from_pretrained` load into shards, for as long as the result is kept."""
+    from transformers.integrations import HfDeepSpeedConfig, deepspeed_config
+
+    if config is None or deepspeed_config() is not None:
+        return None
+    return HfDeepSpeedConfig(config) if config["zero_optimization"]["stage"] == 3 else None
+
+
+@wraps("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
+@contextlib.contextmanager
+def compile_outside_init(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    with init_suspended(), original(*args, **kwargs):
+        yield

@@ -1,0 +1,115 @@
+"""A seam is one upstream name that a patch replaces, with what the patch needs of it."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from ...errors import Refusal
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# For maintainers: names of patches to leave out, to see whether their tests still need them.
+LEAVE_OUT = "MYLAUNCH_WITHOUT_PATCHES"
+
+
+@dataclass
+class Seam:
+    patch: str
+    module: str
+    name: str
+    parameters: tuple[str, ...]
+    replacement: Callable[[Any], Any]
+    applied: bool = False
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def require_module(self, package: Any) -> None:
+        path = Path(package.__file__).parent.joinpath(*self.module.split(".")[1:])
+        if not (path.is_dir() or path.with_suffix(".py").exists()):
+            raise self._moved(f"it has no module {self.module}")
+
+    def locate(self, module: ModuleType) -> tuple[Any, str]:
+        *path, last = self.name.split(".")
+        try:
+            owner = functools.reduce(getattr, path, module)
+            target = inspect.unwrap(getattr(owner, last))
+        except AttributeError:
+            raise self._moved(f"{self.module}.{self.name} is gone") from None
+        if getattr(target, "__name__", None) == "wrapped_fn":  # DeepSpeed's nvtx decorator
+            target = inspect.getclosurevars(target).nonlocals["func"]
+        for parameter in self.parameters:
+            if parameter not in inspect.signature(target).parameters:
+                raise self._moved(f"{self.module}.{self.name} takes no `{parameter}`")
+        return owner, last
+
+    def apply(self, module: ModuleType) -> None:
+        if self.applied or self.patch in os.environ.get(LEAVE_OUT, "").split(","):
+            return
+        owner, name = self.locate(module)
+        original = getattr(owner, name)
+        patched = self.replacement(original)
+        setattr(owner, name, patched)
+        self.applied = True
+        if owner is module:
+            _rebind(name, original, patched)
+
+    def _moved(self, what: str) -> Refusal:
+        return Refusal(
+            f"{self.package} {metadata.version(self.package)} does not fit mylaunch's patch "
+            f"`{self.patch}`: {what}. Install a {self.package} release that this mylaunch was "
+            "tested with (see its README), or a newer mylaunch."
+        )
+
+
+def _rebind(name: str, original: Any, patched: Any) -> None:
+    """Follow `from module import name` in the libraries that are already loaded."""
+    libraries = ("deepspeed", "accelerate", "transformers", "peft", "trl")
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] in libraries and vars(module).get(name) is original:
+            setattr(module, name, patched)
+
+
+SEAMS: list[Seam] = []
+
+
+def replaces(module: str, name: str, *parameters: str) -> Callable[[Function], Function]:
+    """Declare `function(original)` as what makes the replacement of `module.name`."""
+
+    def declare(function: Function) -> Function:
+        SEAMS.append(
+            Seam(function.__module__.rpartition(".")[2], module, name, parameters, function)
+        )
+        return function
+
+    return declare
+
+
+def wraps(module: str, name: str, *parameters: str) -> Callable[[Function], Function]:
+    """Declare `function(original, *args, **kwargs)` as the wrapper of `module.name`."""
+
+    def declare(function: Function) -> Function:
+        def wrap(original: Any) -> Any:
+            @functools.wraps(original)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return function(original, *args, **kwargs)
+
+            return wrapper
+
+        wrap.__module__ = function.__module__
+        replaces(module, name, *parameters)(wrap)
+        return function
+
+    return declare
+
+
+def bind(original: Any, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """The arguments that the caller typed, by name, before the library fills in its defaults."""
+    return inspect.signature(original).bind(*args, **kwargs)

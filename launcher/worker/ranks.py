@@ -1,0 +1,30 @@
+"""This process among the job's ranks, and messages that the job should print once."""
+
+import functools
+import os
+
+from .. import console
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def device_type() -> str:
+    from deepspeed.accelerator import get_accelerator
+
+    return str(get_accelerator().device_name()).partition(":")[0]
+
+
+@functools.cache
+def tell(message: str) -> None:
+    if rank() == 0:
+        console.say(message)
+
+
+def warn(message: str) -> None:
+    tell(f"warning: {message}")

@@ -1,0 +1,89 @@
+"""What dynamo has done in this process, and a line of progress while it works."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ... import console
+from ...runs.records import Reason, Record
+from .. import ranks
+from ..origin import OUR_FOLDER
+
+FIRST_LINE_SECONDS, NEXT_LINE_SECONDS = 5, 20
+MOST_REASONS = 100
+
+_seconds = 0.0
+_active = threading.Lock()
+
+
+def seconds() -> float:
+    return _seconds
+
+
+@contextlib.contextmanager
+def timed(what: str) -> Iterator[None]:
+    """Round each compile. One that runs inside another is not counted again."""
+    global _seconds
+    if not _active.acquire(blocking=False):
+        yield
+        return
+    began, done = time.perf_counter(), threading.Event()
+    if ranks.rank() == 0:
+        threading.Thread(target=_report_progress, args=(what, began, done), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        _seconds += time.perf_counter() - began
+        _active.release()
+
+
+def _report_progress(what: str, began: float, done: threading.Event) -> None:
+    wait = FIRST_LINE_SECONDS
+    while not done.wait(wait):
+        elapsed = time.perf_counter() - began
+        console.say(f"compiling {what}: {elapsed:.0f} s so far ({_seconds + elapsed:.0f} s in all)")
+        wait = NEXT_LINE_SECONDS
+
+
+def describe(record: Record) -> None:
+    from torch._dynamo import utils
+
+    counters = utils.counters
+    record.compile_seconds = _seconds
+    record.graphs = counters["stats"]["unique_graphs"]
+    record.backward_captures = counters["compiled_autograd"]["captures"]
+    record.cache_hits = counters["inductor"]["fxgraph_cache_hit"]
+    record.recompile_limit_hit = any(
+        "recompile limit" in reason.lower().replace("_", " ")
+        for reason in counters["unimplemented"]
+    )
+    record.breaks = sum(counters["graph_break"].values())
+    breaks = {(_first_line(b.reason), _place(b.user_stack)) for b in utils.graph_break_reasons}
+    placed = {reason for reason, _ in breaks}
+    breaks |= {(r, "") for r in map(_first_line, counters["graph_break"]) if r not in placed}
+    record.break_reasons = [Reason(text=t, place=p) for t, p in sorted(breaks)[:MOST_REASONS]]
+    recompiles = [metric for metric in utils.get_compilation_metrics() if metric.recompile_reason]
+    record.recompiles = len(recompiles)
+    record.recompile_reasons = [_recompile(metric) for metric in recompiles[:MOST_REASONS]]
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:300]
+
+
+def _place(stack: Any) -> str:
+    frames = [frame for frame in stack or () if not frame.filename.startswith(OUR_FOLDER)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+# Where each compiled block's own forward is: its frame in dynamo's records is one of ours.
+block_places: dict[str, str] = {}
+
+
+def _recompile(metric: Any) -> Reason:
+    place = f"{metric.co_filename}:{metric.co_firstlineno}"
+    place = block_places.get(metric.co_name, place) if place.startswith(OUR_FOLDER) else place
+    return Reason(text=f"{metric.co_name}: {_first_line(metric.recompile_reason)}", place=place)

@@ -1,0 +1,69 @@
+"""A rank's side of `mylaunch compare`: seed, note the losses, and stop after some steps."""
+
+import json
+import os
+import random
+import sys
+from typing import Any
+
+import torch
+
+from ...runs.directory import own_rank_dir, write_json
+from ...runs.records import TRIAL_FILE, TRIAL_VARIABLE
+from . import recorder
+
+SEED = 0
+
+_steps_wanted = 0
+_losses: list[float] = []
+_backward_losses: list[Any] = []
+_output_losses: list[Any] = []
+
+
+def begin() -> None:
+    global _steps_wanted
+    import numpy
+
+    trial = json.loads(os.environ[TRIAL_VARIABLE])
+    _steps_wanted = trial["steps"]
+    random.seed(SEED)
+    numpy.random.seed(SEED)
+    torch.manual_seed(SEED)
+    if trial["eager_random"]:
+        from torch._inductor import config
+
+        config.fallback_random = True
+
+
+def saw_loss(loss: Any) -> None:
+    if _steps_wanted:
+        _backward_losses.append(loss.detach())
+
+
+def saw_output(output: Any) -> None:
+    """For scripts that call `loss.backward()` themselves."""
+    loss = getattr(output, "loss", output)
+    if _steps_wanted and isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.requires_grad:
+        _output_losses.append(loss.detach())
+
+
+def step_ended(engine: Any) -> None:
+    if not _steps_wanted:
+        return
+    losses = _backward_losses or _output_losses
+    _losses.append(sum(map(float, losses)) / len(losses) if losses else float("nan"))
+    _backward_losses.clear()
+    _output_losses.clear()
+    facts = {
+        "losses": _losses,
+        "first_step": engine.global_steps - len(_losses),
+        "half_precision": engine.bfloat16_enabled() or engine.fp16_enabled(),
+    }
+    write_json(own_rank_dir() / TRIAL_FILE, facts)  # type: ignore[operator]
+    if len(_losses) == _steps_wanted:
+        recorder.write()
+        torch.distributed.barrier()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # Not an exception: a `finally` of the script's might save the model.
+        os._exit(0)

@@ -1,0 +1,1 @@
+"""Choices for speed. Each fills only what the user left open, and has a switch in `tuning`."""

@@ -1,0 +1,39 @@
+"""Launching the scripts in scripts/, and reading what their ranks found."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from tests.support import mylaunch
+
+SCRIPTS = Path(__file__).parent / "scripts"
+INDUCTOR = {"enabled": True, "backend": "inductor"}
+AOT_EAGER = {"enabled": True, "backend": "aot_eager"}
+OFF = {"enabled": False, "backend": "no"}
+# With DeepSpeed's defaults a tiny model's weights are never released, and a test proves nothing.
+RELEASING = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+
+
+@dataclass
+class Finished:
+    folder: Path
+    status: int
+    stdout: str
+    stderr: str
+
+    def case(self, name, rank=0):
+        path = self.folder / f"results-{rank}.json"
+        results = json.loads(path.read_text()) if path.exists() else {}
+        assert name in results, self.stderr
+        assert "crash" not in results[name], results[name]["crash"]
+        return results[name]
+
+
+def launch(folder, config, script, *arguments, flags=(), env=None):
+    config = {"launch": {"nproc_per_node": 2, "timeout": 200}, **config}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    command = ["--config", "config.yaml", "--run-dir", "run", *flags, SCRIPTS / script, *arguments]
+    done = mylaunch(*command, cwd=folder, env=env)
+    return Finished(folder, done.returncode, done.stdout, done.stderr)
