@@ -70,8 +70,8 @@ def _with_defaults(given: Settings) -> Settings:
             if _SECRET.search(f"{name[-1]}={setting.value}"):
                 found[name] = Setting("(not shown)", setting.source)
         if key in OPEN_SECTIONS:
-            sections = list(dict.fromkeys(name[:2] for name in found))
-            found = dict(sorted(found.items(), key=lambda item: sections.index(item[0][:2])))
+            order = {part: n for n, part in enumerate(dict.fromkeys(name[:2] for name in found))}
+            found = dict(sorted(found.items(), key=lambda item: order[item[0][:2]]))
         settings |= found or {key: Setting(field.default, "default")}
     return settings
 

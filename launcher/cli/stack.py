@@ -32,6 +32,8 @@ def world_size(plan: Plan) -> int | None:
     launch = plan.config.launch
     hosts = read_hostfile(launch.hostfile) if launch.hostfile else []
     per_node = launch.nproc_per_node
+    if per_node == "auto" and len({host.slots for host in hosts}) == 1:
+        per_node = hosts[0].slots or "auto"
     nodes: int | str = launch.nnodes
     if nodes == "auto":
         allocation = os.environ.get("SLURM_JOB_NUM_NODES") or plan.config.slurm.get("nodes")

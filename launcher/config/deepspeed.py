@@ -38,10 +38,10 @@ def script_settings(config: Mapping[str, Any] | str | os.PathLike[str], source: 
     elif not isinstance(config, str | os.PathLike):
         raise Refusal(f"{source}: expected a dict or a path, not {type(config).__name__}.")
     elif text := _inline_text(os.fspath(config)):
-        found = read_document(text, source, findings, lines=False)
+        found = read_document(text, source, findings, lines=False).settings
     else:
         try:
-            found = read_file(Path(config), findings)
+            found = read_file(Path(config), findings).settings
         except Refusal as refusal:
             raise Refusal(*(f"{source}: {problem}" for problem in refusal.problems)) from None
         found = {k: replace(s, source=f"{s.source}, {source}") for k, s in found.items()}
@@ -53,7 +53,7 @@ def script_settings(config: Mapping[str, Any] | str | os.PathLike[str], source: 
 def read_deepspeed_file(path: Path, findings: Findings) -> Settings:
     """The settings of a file that another file, or a flag, names as its DeepSpeed config."""
     with findings.collecting():
-        found = read_file(path, findings)
+        found = read_file(path, findings).settings
         names = {key[0] for key in found}
         if kind_of(names) == "accelerate" or names & {"deepspeed", "dynamo", "launch"}:
             raise Refusal(f"{path}: this is not a DeepSpeed config. Pass it to --config itself.")

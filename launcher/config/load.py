@@ -8,9 +8,9 @@ from pathlib import Path
 from . import accelerate, deepspeed, machines, own_keys
 from .contradictions import settle
 from .environment import read_environment
-from .findings import Findings, shorten
+from .findings import Findings, misspelt, shorten
 from .first_look import first_look
-from .kinds import kind_of
+from .kinds import DEEPSPEED_MARKS, kind_of
 from .paths import locate
 from .plan import Plan
 from .precedence import combine, override
@@ -63,15 +63,18 @@ def _load(
 
 
 def _from_file(path: Path, findings: Findings) -> Settings:
-    found = read_file(path, findings)
-    found.pop(("$schema",), None)
+    document = read_file(path, findings)
+    found = {key: setting for key, setting in document.settings.items() if key != ("$schema",)}
     kind = kind_of(dict.fromkeys(key[0] for key in found))
     if kind == "deepspeed":
         found = deepspeed.under_deepspeed(found)
     elif kind == "accelerate":
         found = accelerate.translate(found, path, findings)
-        return _given(_clean(found, path, findings, foreign=True))
-    return _given(_clean(found, path, findings))
+    else:
+        known = [*(key[0] for key in own_keys.FIELDS), *DEEPSPEED_MARKS]
+        holders = {name for name in document.anchor_holders if not misspelt(name, known)}
+        found = {key: setting for key, setting in found.items() if key[0] not in holders}
+    return _given(_clean(found, path, findings, foreign=kind == "accelerate"))
 
 
 def _from_command_line(source: str, name: str, text: str, findings: Findings) -> Settings:

@@ -11,7 +11,7 @@ from .tuning import Tuning
 Backend = Literal[
     "no", "inductor", "eager", "aot_eager", "cudagraphs", "aot_ts_nvfuser", "nvprims_nvfuser",
     "ofi", "fx2trt", "onnxrt", "tensorrt", "aot_torchxla_trace_once", "torchxla_trace_once",
-    "tvm", "hpu_backend",
+    "tvm", "hpu_backend", "neuron",
 ]  # fmt: skip
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite"]
 

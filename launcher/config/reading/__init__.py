@@ -4,6 +4,7 @@ Nothing here knows our keys. Both readers stay within `config.limits`, and build
 """
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import Refusal
@@ -17,12 +18,19 @@ from .yaml_text import parse_yaml, plain_scalar
 _TEMPLATE = re.compile(r"\{%.{0,200}?%\}|\{\{[^{}\n]{1,200}\}\}|\$\{[^{}\n]{1,200}\}")
 
 
-def read_file(path: Path, findings: Findings) -> Settings:
+@dataclass(frozen=True)
+class Document:
+    # One for each leaf, with "name:line" as its source. An empty section is a leaf.
+    settings: Settings
+    # The top-level keys that hold an anchor in use.
+    anchor_holders: frozenset[str]
+
+
+def read_file(path: Path, findings: Findings) -> Document:
     return read_document(read_text(path), str(path), findings)
 
 
-def read_document(text: str, name: str, findings: Findings, *, lines: bool = True) -> Settings:
-    """One setting for each leaf, with "name:line" as its source. An empty section is a leaf."""
+def read_document(text: str, name: str, findings: Findings, *, lines: bool = True) -> Document:
     try:
         root = parse_json(text) if looks_like_json(text) else parse_yaml(text)
         if root is None or root.value is None:
@@ -33,7 +41,8 @@ def read_document(text: str, name: str, findings: Findings, *, lines: bool = Tru
         if not root.is_section:
             found = "a list" if isinstance(root.value, list) else "plain text"
             raise Malformed(root.line, f"expected `key: value` lines or a JSON object, not {found}")
-        return to_settings(root, (), lambda line: f"{name}:{line}" if lines else name, findings)
+        found = to_settings(root, (), lambda line: f"{name}:{line}" if lines else name, findings)
+        return Document(found, frozenset(str(key.value) for key, node in root.value if node.lends))
     except Malformed as error:
         raise Refusal(_explain(error, text, name)) from None
 

@@ -14,6 +14,7 @@ _COMMENT = r"(?<!:)//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 _NOISE = re.compile(rf"({_STRING})|{_COMMENT}|[\t\xa0]")
 _OPENING = re.compile(rf"(?:\s|{_COMMENT})*+\{{")
 _NO_VALUE = re.compile(rf"{_STRING}|(:\s*+[,}}])")
+_LINE_END = re.compile(r"\S *+\n")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])")
 
 
@@ -31,6 +32,9 @@ def parse_json(text: str) -> Node | None:
     except Malformed as error:
         if not error.syntax:
             raise
+    # hjson is slow, and counts nothing as it goes. A value ends at a comma or with its line.
+    if max(text.count(","), len(_LINE_END.findall(text))) > MAX_VALUES:
+        raise too_many(1)
     import hjson
 
     try:

@@ -1,7 +1,7 @@
 """The tree that both readers build, and the walk that turns it into settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..findings import Findings, shorten, show
@@ -31,6 +31,9 @@ class Node:
     line: int
     # An unquoted scalar as typed: `10:00`, `007` and `no` are text where text is expected.
     text: str | None = None
+    # Whether an alias points to this node, or to one inside it.
+    lends: bool = False
+    parent: "Node | None" = field(default=None, repr=False, compare=False)
 
     @property
     def is_section(self) -> bool:

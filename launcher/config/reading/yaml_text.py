@@ -19,6 +19,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_CORE + name for name in ("str", "map", "seq"))}
 _SCALAR_TAGS = {_CORE + name for name in ("int", "float", "bool", "null")}
+_SPACING = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]++")
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _NUMBER = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {
@@ -45,6 +46,8 @@ def plain_scalar(text: str) -> Any:
 
 
 def parse_yaml(text: str) -> Node | None:
+    # Text that was copied from a web page has no-break spaces for its spaces.
+    text = _SPACING.sub(lambda found: found[0].replace("\xa0", " "), text)
     events = yaml.parse(text, Loader=_LOADER)
     builder = _Builder(events)
     root = None
@@ -78,6 +81,9 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise Malformed(line, f"*{event.anchor} needs a complete &{event.anchor} above it")
+            lender: Node | None = self.anchors[str(event.anchor)]
+            while lender:
+                lender.lends, lender = True, lender.parent
             return self.anchors[str(event.anchor)]
         if event.tag not in _PLAIN_TAGS | _SCALAR_TAGS:
             tag = shorten(event.tag.replace(_CORE, "!!"), 60)
@@ -96,15 +102,19 @@ class _Builder:
         items = []
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             items.append(self.build(event, depth + 1))
-        if isinstance(start, yaml.SequenceStartEvent):
-            return Node(items, line)
-        return Node(tuple(zip(items[::2], items[1::2], strict=True)), line)
+        is_list = isinstance(start, yaml.SequenceStartEvent)
+        node = Node(items if is_list else tuple(zip(items[::2], items[1::2], strict=True)), line)
+        for item in items:
+            item.parent = item.parent or node
+        return node
 
 
 def _malformed(error: yaml.MarkedYAMLError, text: str) -> Malformed:
     lines = text.split("\n")
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(mark.line + 1, len(text.rstrip().split("\n"))) for mark in marks] or [1]
+    if "nesting depth" in str(error.problem):  # the scanner reads ahead of our own limit
+        return too_deep(numbers[0])
     for number in numbers:
         if re.match(r" *\t", lines[number - 1]):
             return Malformed(number, "this line is indented with a tab. YAML needs spaces")

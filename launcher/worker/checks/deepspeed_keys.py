@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...config.findings import Findings, misspelt, nearest
 from ...config.precedence import combine
-from ...config.settings import Key, Setting, Settings, below, dotted, nest
+from ...config.settings import Key, Setting, Settings, dotted, nest
 from . import deepspeed_params
 from .deepspeed_layout import Layout, field_name, is_section, layout, mentioned
 from .deepspeed_parser import why_removed
@@ -46,7 +46,8 @@ def _check(
             return {key: setting}
         if name not in section.keys:
             if here not in strangers:
-                strangers[here] = _stranger(here, section, settings, findings)
+                found = setting if here == path else Setting({}, setting.source)
+                strangers[here] = _stranger(here, found, section, findings)
             return {key: setting} if strangers[here] else {}
         if here != path and not _holds_keys(here, section):
             findings.refuse(key, setting, f"{name} takes one value, not a section.")
@@ -97,11 +98,9 @@ def _check_type(path: Key, setting: Setting, findings: Findings) -> bool:
     return False
 
 
-def _stranger(path: Key, section: Layout, settings: Settings, findings: Findings) -> bool:
+def _stranger(path: Key, setting: Setting, section: Layout, findings: Findings) -> bool:
     """Report an unknown key, and say whether it stays."""
     key, name = ("deepspeed", *path), path[-1]
-    under = below(settings, *key)
-    setting = under.get(key) or Setting({}, next(iter(under.values())).source)
     if reason := why_removed(nest({path: Setting({}, "")})):
         findings.warn(key, setting, f"taken out. {reason}")
         return False
