@@ -43,3 +43,5 @@ class Ending:
     stack: list[Frame] = field(default_factory=list)
     message: str = ""
     traceback: str = ""
+    # The process only stays on until the other ranks have ended too.
+    lingers: bool = False

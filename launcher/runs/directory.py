@@ -6,6 +6,7 @@ attempt-N/rank-R/              the rank's output and records
 """
 
 import contextlib
+import fcntl
 import importlib.metadata
 import json
 import os
@@ -74,6 +75,19 @@ class RunDirectory:
 
     def manifest(self) -> dict[str, Any]:
         return read_json(self.path / MANIFEST)
+
+    def claim(self) -> None:
+        """Keep other jobs out for as long as this process lives."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal(
+                f"Another job is running in {self.path}. Choose another --run-dir."
+            ) from None
+        except OSError:
+            pass  # No locks here, or no room: the first write will say so.
 
     def write_manifest(self, job: "Job", nnodes: int) -> None:
         described = job.to_json()

@@ -4,6 +4,7 @@ It does no I/O and is given the time, so that any order of events can be tested.
 """
 
 import secrets
+import signal
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -115,7 +116,12 @@ class Coordinator:
         remaining = [m.state for m in members if m.state.node not in self._lost]
         states = [state for state in remaining if state.round == self.orders.round]
         self._share_signals([member.state for member in members])
-        if not self.orders.halt and not self.orders.stop:
+        if self.orders.stop:
+            # Whoever waits for a rank that has died of the signal would only use up the grace.
+            bereaved = self._lost or any(state.trouble for state in states)
+            if bereaved and len(states) == len(remaining) and all(state.stuck for state in states):
+                self._order(halt="stuck")
+        elif not self.orders.halt:
             self._order(halt=self._reason_to_halt(now, states))
         if len(states) == len(remaining) and all(state.phase == "ended" for state in states):
             self._decide(states)
@@ -165,7 +171,8 @@ class Coordinator:
         if self.orders.stop:
             cause = explain_stop(self.orders.stop, ends)
         # A script that exits after a warning of pre-emption means to.
-        meant = bool(cause and cause.kind == "exit" and self.orders.signal_counts)
+        warnings = [128 + signal.Signals[name] for name in self.orders.signal_counts]
+        meant = cause and warnings and (cause.kind == "exit" or cause.status in warnings)
         final = not cause or cause.kind == "refusal" or errors or meant or self.orders.stop
         retry = not final and self.orders.restarts < self._launch.max_restarts
         self._order(decided=True, cause=cause, retry=retry)

@@ -29,7 +29,7 @@ from .team import Ended
 class AgentProcess:
     def __init__(self, front: socket.socket, request: dict[str, Any]) -> None:
         self._front = front
-        self._connecting = True
+        self._importing = True
         self._exit_lock = threading.Lock()
         place = request["placement"]
         endpoint = place["endpoint"] and tuple(place["endpoint"])
@@ -51,7 +51,7 @@ class AgentProcess:
         try:
             from . import elastic
 
-            self._connecting = False
+            self._importing = False
             member.team.connect()
             elastic.run(member, self._job_file, self._temp_dir)
         except Ended as end:
@@ -71,9 +71,9 @@ class AgentProcess:
     def receive(self, number: int) -> None:
         signals = self.member.signals
         signals.receive(number)
-        # Importing torch takes seconds, and nothing has started yet. Nodes that are waiting
-        # for this one go on waiting.
-        if signals.stop and self._connecting:
+        # The job's thread cannot react while it imports torch or compares settings.
+        comparing = self.member.team.state.phase == "running" and not self.member.ranks
+        if (signals.stop and self._importing) or (signals.kill and comparing):
             cause = explain_stop(signals.stop)
             say(cause.render())
             self.exit(cause.status)

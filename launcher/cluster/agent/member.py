@@ -1,18 +1,14 @@
 """One node's part in a job, attempt by attempt. torch elastic calls these steps (elastic.py)."""
 
-import contextlib
-import fcntl
 import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ...config.plan import Job
 from ...console import say
-from ...errors import Refusal
 from ...runs import channel
 from ...runs.cause import Cause, record_end
 from ...runs.diagnosis import explain_stop, listed
@@ -49,11 +45,8 @@ class Member:
         self._attempt = max(self._run.attempts(), default=-1) + 1 if self._run else 0
         self._passed_on: dict[str, int] = {}
         self._prepared: list[Rank] = []
-        self._run_lock: Any = None
 
     def join(self) -> None:
-        if self.placement.nnodes == 1:
-            self._claim_run_directory()
         orders = self.team.join(self._attempt, self.restarts)
         self._attempt, self.restarts, self.run_name = (
             orders.attempt,
@@ -84,13 +77,16 @@ class Member:
         if not self.restarts:
             ranks = listed("rank", (rank.number for rank in self._prepared))
             where = f"on {self.team.state.host}; run directory: {self._open_run().path}"
-            say(f"starting {ranks} of {world_size} {where}")
+            self.team.narrate(f"starting {ranks} of {world_size} {where}")
 
     def started(self, processes: list[subprocess.Popen[bytes]]) -> None:
         for rank, process in zip(self._prepared, processes, strict=True):
             rank.process = process
         store = (self.team.endpoint[0], self.team.orders.port)
-        self.ranks, self._prepared = Ranks(self._prepared, store, self.launch.grace), []
+        self.ranks, self._prepared = (
+            Ranks(self._prepared, store, self.launch.grace, self.team.narrate),
+            [],
+        )
         self._tell_front(pids=[process.pid for process in processes])
 
     def step(self) -> bool:
@@ -108,7 +104,7 @@ class Member:
                     self._passed_on[name] = count
                     self.ranks.pass_on(signal.Signals[name])
             if lost or orders.halt or orders.decided:
-                self.ranks.halt(hang=ours and orders.halt == "hang")
+                self.ranks.halt(orders.halt if ours else "failure")
             return False
         if ours and orders.decided:
             self._conclude(orders.cause, orders.retry)
@@ -138,11 +134,11 @@ class Member:
 
     def _watch(self, ranks: Ranks) -> None:
         ranks.poll()
-        failed = [end for rank in ranks.all if (end := rank.outcome()) and end.failed]
-        trouble = "" if not failed else "echo" if all(e.is_echo for e in failed) else "failure"
         busy = (f"rank {rank.number} is {rank.busy}" for rank in ranks.all if rank.busy)
         waited = max(rank.waited or 0 for rank in ranks.all)
-        self.team.post(trouble=trouble, busy=next(busy, None), waited=waited)
+        self.team.post(
+            trouble=ranks.trouble, stuck=ranks.stuck, busy=next(busy, None), waited=waited
+        )
         if ranks.done:
             self.team.post(phase="ended", ends=ranks.close(), busy=None, waited=0)
             self.ranks = None
@@ -150,14 +146,15 @@ class Member:
     def _conclude(self, cause: Cause | None, retry: bool) -> None:
         self.cause, self.retry = cause, retry
         # A job that never started must not become the last attempt of a directory in use.
-        if self.team.state.round or (cause and cause.kind == "join" and cause.status != 2):
+        if self._opened or (cause and cause.kind == "join" and cause.status != 2):
             self.record(cause)
         if cause:
-            say(cause.render())
+            from_node_0 = cause in (self.team.orders.cause, self.team.orders.abort)
+            (self.team.narrate if from_node_0 else say)(cause.render())
         if retry:
             self._attempt += 1
             self.restarts += 1
-            say(
+            self.team.narrate(
                 f"restart {self.restarts} of {self.launch.max_restarts}: the script starts again "
                 "from its first line, and has to resume from its last checkpoint by itself"
             )
@@ -166,22 +163,11 @@ class Member:
         # Node 0 names it, so that nodes with one file system share one directory.
         self._run = self._run or RunDirectory(RUNS / (self.run_name or new_run_name()))
         if not self._opened:
+            if self.placement.nnodes == 1:
+                self._run.claim()
             self._opened = True
             self._run.write_manifest(self.job, self.placement.nnodes)
         return self._run
-
-    def _claim_run_directory(self) -> None:
-        if self._run and not self._opened:
-            # Where the file system has no locks, or no room, we go on without.
-            with contextlib.suppress(OSError):
-                self._run.path.mkdir(parents=True, exist_ok=True)
-                self._run_lock = (self._run.path / ".lock").open("ab")
-                try:
-                    fcntl.flock(self._run_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise Refusal(
-                        f"Another job is running in {self._run.path}. Choose another --run-dir."
-                    ) from None
 
     def _stand_back_if_abandoned(self) -> None:
         """The main thread is then killing the ranks, which must not count as their failure."""

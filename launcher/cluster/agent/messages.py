@@ -26,6 +26,7 @@ class State:
     kill: bool = False
     signal_counts: dict[str, int] = field(default_factory=dict)
     trouble: str = ""  # failure, or echo if its ranks only lost a connection
+    stuck: bool = False  # all its ranks only wait for others
     waited: float = 0
     busy: str | None = None
     ends: list[RankEnd] = field(default_factory=list)
@@ -50,7 +51,7 @@ class Orders:
     restarts: int = 0
     run_name: str = ""
     head_address: str | None = None
-    halt: str = ""  # failure or hang
+    halt: str = ""  # failure, hang, or stuck after a stop signal
     decided: bool = False
     cause: Cause | None = None
     retry: bool = False

@@ -100,7 +100,7 @@ class Stream:
         self.log = Log(log)
         self.tail = b""
         self._screen, self._draws, self._prefix = screen, draws, prefix.encode()
-        self._held = b""
+        self._held = bytearray()
         self._closing = False
         if screen.is_terminal:
             self._read_end, self._write_end = os.openpty()
@@ -130,22 +130,24 @@ class Stream:
                 self.tail = (self.tail + data[-TAIL:])[-TAIL:]
                 self._show(data)
             elif closing:
-                self._emit(self._held)
+                self._release()
                 return
             elif self._screen.is_terminal:
                 self._copy_size()
                 if time.monotonic() > last_read + PROMPT_AFTER and b"\r" not in self._held:
-                    self._emit(self._held)
-                    self._held = b""
+                    self._release()
 
     def _show(self, data: bytes) -> None:
-        lines, newline, self._held = (self._held + data).rpartition(b"\n")
-        self._emit(lines + newline)
-        if (self._draws and b"\r" in self._held) or len(self._held) > LONGEST_LINE:
-            self._emit(self._held)
-            self._held = b""
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._held += lines + newline
+            self._release()
+        self._held += rest
+        if (self._draws and b"\r" in rest) or len(self._held) > LONGEST_LINE:
+            self._release()
 
-    def _emit(self, data: bytes) -> None:
+    def _release(self) -> None:
+        data, self._held = bytes(self._held), bytearray()
         # Stdout may be data for another program, and is changed only for a terminal.
         if b"\r" in data and not self._draws and (self._prefix or self._screen.is_terminal):
             data = b"\n".join(_last_drawn(line) for line in data.split(b"\n"))

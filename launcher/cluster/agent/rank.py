@@ -78,7 +78,7 @@ class Rank:
 
     @property
     def waited(self) -> float | None:
-        return self.sample.waited if self.alive and not self.ending and not self.silent else None
+        return self.sample.waited if self.alive and not self.silent else None
 
     def poll(self) -> None:
         if self.alive and self.process.poll() is not None:
@@ -103,6 +103,10 @@ class Rank:
         # Not to its group: a DataLoader worker that dies of it would break the script's save.
         self.process.send_signal(number)
 
+    @property
+    def starting(self) -> bool:
+        return not self.sample.stack
+
     def request_stack(self) -> bool:
         asked = self.alive and self.silent and self.handles(DUMP_SIGNAL)
         if asked:
@@ -111,10 +115,13 @@ class Rank:
 
     def mark_halted(self) -> None:
         """From here on, whatever happens to the rank is our doing."""
-        if self.alive and not self.ending and not self._halted_as:
+        if not self.alive or self._halted_as:
+            return
+        # A script that has ended well can still wait for others, in a thread or an exit handler.
+        if not self.ending or (self.ending.status == 0 and self.waited):
             end = self._end("halted", 0, time.time(), self._stack())
             self._halted_as = replace(end, waited=self.waited, frozen=self.frozen)
-        elif self.alive and self.ending and not self._halted_as:
+        else:
             self._halted_as = self.outcome()
 
     def outcome(self) -> RankEnd | None:

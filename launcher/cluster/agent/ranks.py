@@ -2,8 +2,8 @@
 
 import signal
 import time
+from collections.abc import Callable
 
-from ...console import say
 from ...runs.diagnosis import RankEnd, listed, signal_name
 from . import cleanup
 from .rank import Rank
@@ -17,7 +17,10 @@ CENSUS_EVERY = 5
 
 
 class Ranks:
-    def __init__(self, ranks: list[Rank], store: tuple[str, int], grace: float) -> None:
+    def __init__(
+        self, ranks: list[Rank], store: tuple[str, int], grace: float, say: Callable[[str], None]
+    ) -> None:
+        self._say = say
         self.all = ranks
         self._store, self._grace = store, grace
         self._kill_at = float("inf")
@@ -33,6 +36,20 @@ class Ranks:
     @property
     def done(self) -> bool:
         return not self.alive or time.monotonic() > self._kill_at + KILL_PATIENCE
+
+    @property
+    def trouble(self) -> str:
+        failed = [end for rank in self.all if (end := rank.outcome()) and end.failed]
+        if failed:
+            return "echo" if all(end.is_echo for end in failed) else "failure"
+        return "failure" if any(rank.process.returncode for rank in self.all) else ""
+
+    @property
+    def stuck(self) -> bool:
+        return all(
+            (rank.ending and rank.ending.lingers) or (rank.waited or 0) > HALT_GRACE
+            for rank in self.alive
+        )
 
     def poll(self) -> None:
         for rank in self.all:
@@ -59,9 +76,11 @@ class Ranks:
         self.poll()
         name = signal_name(number)
         if deaf:
-            say(f"{name} is held back from {listed('rank', deaf)} until the script handles it")
+            self._say(
+                f"{name} is held back from {listed('rank', deaf)} until the script handles it"
+            )
         else:
-            say(f"passed {name} on to the ranks")
+            self._say(f"passed {name} on to the ranks")
 
     def obey(self, signals: Signals) -> None:
         if signals.kill:
@@ -71,16 +90,18 @@ class Ranks:
             self._kill_at = min(self._kill_at, time.monotonic() + self._grace)
             self._signal_all(signals.stop)
             again = "; Ctrl-C again kills them now" if signals.stop == signal.SIGINT else ""
-            say(
+            self._say(
                 f"{signal_name(signals.stop)}: the ranks have {self._grace:g} s "
                 f"(launch.grace) to save and exit{again}"
             )
 
-    def halt(self, hang: bool = False) -> None:
+    def halt(self, reason: str) -> None:
+        if reason == "stuck":
+            self._kill_at = min(self._kill_at, time.monotonic())
         if self._halting or self._stopping:
             return
         self._halting = True
-        if hang:
+        if reason == "hang":
             if [rank for rank in self.all if rank.request_stack()]:
                 time.sleep(0.5)
             self.poll()
@@ -103,7 +124,11 @@ class Ranks:
     def _signal_all(self, number: int) -> None:
         for rank in self.alive:
             # One that has failed is on its way out, through its exit handlers.
-            if not (rank.ending and rank.ending.status):
-                rank.send(number)
-                if rank.frozen:
-                    rank.send(signal.SIGCONT)
+            if rank.ending and rank.ending.status:
+                continue
+            if rank.starting:
+                # It has nothing to save, and would answer SIGINT with a traceback.
+                rank.mark_halted()
+            rank.send(signal.SIGTERM if rank.starting else number)
+            if rank.frozen:
+                rank.send(signal.SIGCONT)

@@ -50,6 +50,11 @@ class Team:
         if self.state.nnodes > 1:
             self._head = HeadLink(self.endpoint, self._published)
 
+    def narrate(self, message: str) -> None:
+        """Say what node 0 says too. Under srun and ssh (known hosts), all share a console."""
+        if not (self.state.node and self._placement.hosts):
+            say(message)
+
     def post(self, **changes: Any) -> None:
         # A new object each time, since the link's thread may be sending the old one.
         self.state = replace(self.state, **changes)
@@ -70,7 +75,7 @@ class Team:
     def join(self, attempt: int, restarts: int) -> Orders:
         """Wait until all nodes are ready for an attempt."""
         self.post(phase="joining", attempt=attempt, restarts=restarts, out_of_patience=False)
-        self.post(trouble="", waited=0, busy=None, ends=[])
+        self.post(trouble="", stuck=False, waited=0, busy=None, ends=[])
         began, next_line = time.monotonic(), FIRST_PROGRESS_LINE
         while True:
             orders, waited = self.exchange(), time.monotonic() - began
@@ -93,7 +98,9 @@ class Team:
                     )
             elif waited > next_line and missing:
                 next_line += PROGRESS_EVERY
-                say(f"waiting for {missing}: {waited:.0f} of {self._launch.join_timeout:g} s")
+                self.narrate(
+                    f"waiting for {missing}: {waited:.0f} of {self._launch.join_timeout:g} s"
+                )
             time.sleep(TICK)
 
     def head_lost(self) -> Cause | None:

@@ -7,11 +7,12 @@ Nothing here is on the path of a training step: a thread looks at the rank from 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ...console import say
 from ...errors import MylaunchError
 from . import op_locks, timeouts
-from .endings import describe
+from .endings import describe, run_exception_hook
 from .reporter import Reporter
 from .sampler import busy
 
@@ -24,7 +25,8 @@ def script_ended() -> None:
     """The script has ended well, though the process may stay on for the sake of other ranks."""
     if _reporter:
         leaving = sys.exception()
-        _reporter.send(describe(leaving if isinstance(leaving, SystemExit) else None))
+        ending = describe(leaving if isinstance(leaving, SystemExit) else None)
+        _reporter.send(replace(ending, lingers=True))
 
 
 @contextmanager
@@ -42,10 +44,13 @@ def supervised() -> Iterator[None]:
         if reporter and reporter.send(ending):
             if isinstance(error, SystemExit):
                 raise
+            if ending.kind == "exception" and (printed := run_exception_hook(error)):
+                reporter.send(replace(ending, traceback=printed))
         elif isinstance(error, MylaunchError):
             say(str(error))
         else:
             # Under another launcher, or in a child that the script forked: fail as Python does.
             raise
         sys.exit(ending.status)
-    script_ended()
+    if reporter:
+        reporter.send(describe(None))

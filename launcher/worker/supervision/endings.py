@@ -1,6 +1,9 @@
 """What ended the script, as a report for the agent."""
 
+import contextlib
+import io
 import signal
+import sys
 import time
 import traceback
 
@@ -39,6 +42,16 @@ def describe(error: BaseException | None) -> Ending:
     return Ending(
         "exception", status, now, stack, message, "".join(traceback.format_exception(error))
     )
+
+
+def run_exception_hook(error: BaseException) -> str:
+    """Call sys.excepthook, as Python would, and return what it prints, which is for the log.
+
+    Experiment trackers and error reporters learn of a crash that way.
+    """
+    with contextlib.redirect_stderr(io.StringIO()) as printed, contextlib.suppress(Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+    return printed.getvalue()
 
 
 def _stack(error: BaseException) -> list[Frame]:

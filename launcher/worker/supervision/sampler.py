@@ -19,7 +19,11 @@ _COMPILING = re.compile(
     r"|/torch/_inductor/(compile_fx|codecache|async_compile|cpp_builder|runtime/benchmarking)\.py"
     r"|/torch/_functorch/_aot_autograd/graph_compile\.py"
 )
-_BUILDING = re.compile(r"/torch/utils/(cpp_extension|file_baton)\.py|/deepspeed/ops/op_builder/")
+# The compiler leaves these round the code that it has made, for CUDA graphs among others.
+_RUNTIME_WRAPPERS = ("run", "wrapper")
+_BUILDING = re.compile(
+    r"/torch/utils/cpp_extension\.py|/deepspeed/ops/op_builder/|/supervision/op_locks\.py"
+)
 _COMMUNICATING = re.compile(
     r"/torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py"
     r"|/deepspeed/comm/|/runs/agreement\.py"
@@ -57,7 +61,9 @@ class Sampler:
         stack = stacks.get(self._main, [])
         progressed = self._collectives.refresh()
         # On a GPU the backward pass, and so its compilation, runs in another thread.
-        work = next(filter(None, (_work_in(f.file) for s in stacks.values() for f in s)), None)
+        work = next(
+            filter(None, (_work_in(f.file, f.function) for s in stacks.values() for f in s)), None
+        )
         wait = None if work or progressed else self._current_wait(threads.get(self._main))
         now = time.monotonic()
         if wait is None or wait != self._wait:
@@ -90,8 +96,8 @@ class Sampler:
 
 
 @lru_cache(maxsize=4096)
-def _work_in(file: str) -> str | None:
-    if _COMPILING.search(file):
+def _work_in(file: str, function: str) -> str | None:
+    if _COMPILING.search(file) and function not in _RUNTIME_WRAPPERS:
         return "compiling"
     return "building an op" if _BUILDING.search(file) else None
 

@@ -58,7 +58,9 @@ def test_crashes_of_every_kind_are_restarted_until_one_is_a_config_error(start):
         import argparse, ctypes, threading
         def segfault(): ctypes.string_at(0)
         def abort(): os.write(2, b"assertion failed in C\\n"); os.abort()
-        def exhaust(): bytearray(1 << 60)
+        def exhaust():
+            sys.excepthook = lambda *_: mark("tracker")
+            bytearray(1 << 60)
         def vanish(): os._exit(9)
         def complain(): sys.exit("no data found")
         def outlived():
@@ -82,6 +84,7 @@ def test_crashes_of_every_kind_are_restarted_until_one_is_a_config_error(start):
     assert segfault.location == f"{job.line_of('def segfault')} in segfault"
     assert "assertion failed in C" in abort.message
     assert "out of memory" in exhaust.hint
+    assert (job.folder / "tracker-1").exists() and "MemoryError" in job.log(1, 2)
     assert complain.message == "no data found"
     assert outlived.message == "KeyError: 'x'\nafter OSError: disk"
     assert "unrecognized arguments: --typo" in misused.message

@@ -32,7 +32,8 @@ HAS_CHILDREN = """
         if "DETACH" in os.environ:
             subprocess.Popen(["sh", "-c", "sleep 600 &"], start_new_session=True)
             store = f"{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}"
-            names = [f"deepspeed_allreduce_buffer_{os.getuid()}_{store}_{RANK}", f"torch_{os.getpid()}_1_0"]
+            names = [f"deepspeed_allreduce_buffer_{os.getuid()}_{store}_{RANK}"]
+            names.append(f"torch_{os.getpid()}_1_0")
             for name in names:
                 Path("/dev/shm", name).touch()
             Path(f"shm-{RANK}").write_text(" ".join(names))
@@ -134,3 +135,26 @@ def test_sigkill_of_both_leaves_no_process(start):
     job.process.kill()
     agent.kill()
     job.is_gone_within(10)
+
+
+def test_a_stop_does_not_wait_for_ranks_that_wait_for_a_dead_one(start):
+    job = start(
+        """
+        if RANK:
+            signal.signal(signal.SIGTERM, lambda *_: None)
+        if RANK == 1:
+            import torch.distributed as dist
+            mark("ready")
+            dist.init_process_group("gloo")
+        if RANK == 2:
+            sys.modules["_mylaunch.worker.supervision"].script_ended()
+        mark("ready")
+        time.sleep(600)
+        """,
+        nproc_per_node=3,
+        grace=600,
+    )
+    job.until_marked("ready-0", "ready-1", "ready-2")
+    job.process.terminate()
+    job.ends_with(143)
+    assert job.cause().others == "rank 1: killed before exiting"

@@ -20,8 +20,8 @@ def test_ranks_are_ordinary_processes_on_loopback_and_two_jobs_share_nothing(sta
             assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
             dist.init_process_group("gloo")
             if name == "b" and RANK == 0:
-                data = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn")
-                assert sum(data) == 6
+                options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+                assert sum(torch.utils.data.DataLoader(range(4), **options)) == 6
             print(json.dumps({k: os.environ[k] for k in ("MASTER_PORT", "MYLAUNCH_RUN_DIR")}))
             mark(name)
             wait_for("go")
