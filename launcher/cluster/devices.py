@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from importlib import metadata
 from itertools import takewhile
 
 CPU_RANKS = 2
@@ -22,10 +23,14 @@ def gpu_count(environ: Mapping[str, str]) -> int:
     if environ.get("DS_ACCELERATOR") == "cpu":
         return 0
     if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
-        return _cuda_count(environ)
+        return 0 if _torch_is_cpu_only() else _cuda_count(environ)
     if os.path.exists("/dev/kfd"):
-        return _rocm_count(environ)
+        return 0 if _torch_is_cpu_only() else _rocm_count(environ)
     return 0
+
+
+def _torch_is_cpu_only() -> bool:
+    return any(found.version.endswith("+cpu") for found in metadata.distributions(name="torch"))
 
 
 def _cuda_count(environ: Mapping[str, str]) -> int:

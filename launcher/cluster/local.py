@@ -20,7 +20,7 @@ DEFAULT_PORT = 29500
 def given(job: Job, name: str) -> Setting | None:
     """The `launch` setting of this name, if someone gave it a value."""
     setting = job.plan.settings.get(("launch", name))
-    return setting if setting and setting.explicit else None
+    return setting if setting and setting.explicit and not setting.fallback else None
 
 
 def forced(job: Job, name: str) -> Any:

@@ -3,6 +3,7 @@ import collections
 import math
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -95,6 +96,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--train", action="store_true", help="use train.py, compiled under ZeRO-3")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     soak, began = Soak(folder, train=args.train), time.monotonic()
     counts = collections.Counter(dict.fromkeys(COUNTED, 0))

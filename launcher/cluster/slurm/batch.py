@@ -42,9 +42,7 @@ def main() -> int:
     if not allowed or not (warned or (status and _is_preempted(slurm.job_id))):
         return status
     if not status:
-        say(
-            f"not requeued: the script has finished. Exit {TOLD_TO_SAVE} asks for a requeue."
-        )
+        say(f"not requeued: the script has finished. Exit {TOLD_TO_SAVE} asks for a requeue.")
         return status
     if used == allowed:
         say(f"not requeued: launch.max_requeues ({allowed}) is used up. Submit again to go on.")

@@ -103,8 +103,6 @@ def srun_command(job: Job, slurm: Allocation, environ: Mapping[str, str]) -> lis
         options.append(f"--cpus-per-task={cores}")
     if "SLURM_PTY_PORT" in environ:
         options.append("--overlap")
-    if each == 1:
-        options.append("--cpu-bind=none")
     # The other nodes must outlive a failing one, to save and to explain.
     patience = math.ceil(job.plan.config.launch.grace) + 2 * SILENCE_SECONDS
     options += ["--kill-on-bad-exit=0", f"--wait={patience}", "--export=ALL", "--input=all"]

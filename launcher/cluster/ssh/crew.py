@@ -15,8 +15,7 @@ from .link import Link
 POLL_SECONDS = 0.1
 PROGRESS_SECONDS = 10
 REDIAL_SECONDS = 3
-# ssh's own status: it could not connect, the link dropped, or its command was killed.
-LOST = 255
+LOST = -1
 
 
 class Crew:
@@ -81,7 +80,7 @@ class Crew:
             return f"{host} did not answer over ssh within {timeout:g} s (launch.join_timeout)."
         link.finish(0)
         said = " ".join(line.decode(errors="replace").strip() for line in link.early_output)
-        if status == LOST:
+        if link.is_lost():
             return f"Cannot reach {host}: {said}\n  `ssh {host}` has to work without a prompt."
         return (
             f"Cannot start mylaunch on {host} (status {status}): {said}\n"
@@ -114,8 +113,8 @@ class Crew:
                     if statuses[rank] == LOST and self._redial(rank):
                         del statuses[rank]
                 elif (status := link.poll()) is not None:
-                    statuses[rank] = exit_status(status)
-                    if status == LOST:
+                    statuses[rank] = LOST if link.is_lost() else exit_status(status)
+                    if statuses[rank] == LOST:
                         self._losses[rank] += 1
                         say(f"lost the ssh session to {link.host} (node {rank})")
                     else:

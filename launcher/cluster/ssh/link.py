@@ -15,6 +15,8 @@ from ...config.plan import Job
 from ..tether import SILENCE_SECONDS, Sender
 
 READY = b"mylaunch-ready "
+# A job can end with ssh's own status, 255. The remote launcher then says that it meant to.
+SSH_STATUS, MEANT = 255, b"mylaunch-ended\n"
 # docs/clusters.md lists these, and a test holds the two together.
 TRAVELLING_NAMES = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONHASHSEED"),
@@ -53,7 +55,7 @@ def ssh_command(host: str) -> list[str]:
 class Link:
     def __init__(self, host: str, job: Job) -> None:
         self.host = host
-        self.started = False
+        self.started = self._meant = False
         # What the remote launcher answered once it had the job.
         self.answer: dict[str, Any] | None = None
         # What ssh and the login scripts said before that.
@@ -78,6 +80,13 @@ class Link:
     def poll(self) -> int | None:
         return self._ssh.poll()
 
+    def is_lost(self) -> bool:
+        """Whether ssh could not connect, its link dropped, or its command was killed."""
+        if self.poll() != SSH_STATUS:
+            return False
+        self.finish(0)
+        return not self._meant
+
     def finish(self, patience: float) -> None:
         """Wait for ssh to end, or end it, and pass on the rest of its output."""
         try:
@@ -88,6 +97,8 @@ class Link:
         for relay in self._relays:
             # A master connection that ssh left in the background may hold the pipe open.
             relay.join(5)
+            while relay.is_alive() and any(lock.locked() for lock in _console.values()):
+                relay.join(1)
 
     def _relay(self, source: IO[bytes], target: int) -> None:
         """Copy output in whole lines. The remote launcher sends READY on both streams."""
@@ -101,6 +112,8 @@ class Link:
                     continue
                 answer, _, block = after.partition(b"\n")
                 ready, self.answer = True, json.loads(answer)
+            if block.endswith(MEANT):
+                self._meant, block = True, block.removesuffix(MEANT)
             with _console[target], contextlib.suppress(OSError):
                 while block:
                     block = block[os.write(target, block) :]

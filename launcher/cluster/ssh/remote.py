@@ -10,7 +10,7 @@ from ...errors import Refusal
 from ..entry import entry_point
 from ..local import allocate, free_port, place, run_here
 from ..tether import Receiver
-from .link import READY
+from .link import MEANT, READY, SSH_STATUS
 
 
 @entry_point
@@ -23,7 +23,10 @@ def main() -> int:
     for stream in (1, 2):
         os.write(stream, READY + json.dumps(answer).encode() + b"\n")
     start = tether.receive()
-    return run_here(allocate(job, "the hostfile", **start["launch"]), tuple(start["hosts"]))
+    status = run_here(allocate(job, "the hostfile", **start["launch"]), tuple(start["hosts"]))
+    if status == SSH_STATUS:
+        os.write(2, MEANT)
+    return status
 
 
 def _problems(job: Job, directory: str) -> list[str]:

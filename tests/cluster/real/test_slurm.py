@@ -53,7 +53,7 @@ def test_plain_mylaunch_in_a_batch_script_uses_all_nodes(site):
     config = site.config({"FAIL": "1", "WAIT": "1"})
     command = shlex.join(map(str, [*MYLAUNCH, *config, PROBE, *AWKWARD]))
     (site.folder / "job.sh").write_text(f"#!/bin/sh\n#SBATCH -N2 -o batch.log\n{command}\n")
-    site.run("sbatch", "--wait", "job.sh", status=7)
+    site.run("sbatch", "--wait", "job.sh", status=255)
     output = (site.folder / "batch.log").read_text()
     assert probes(output)[-1]["argv"] == AWKWARD
     assert "rank 1 on node1" in output

@@ -57,7 +57,9 @@ def test_bad_hosts_are_all_named_and_nothing_starts(site):
 
 def test_a_failure_on_node_1_gives_its_status(site):
     config = site.config({"WAIT": "1", "FAIL": "1"})
-    output = site.run(*MYLAUNCH, *config, *site.hostfile(), PROBE, status=7)
+    output = site.run(*MYLAUNCH, *config, *site.hostfile(), PROBE, status=255)
+    assert "ssh session" not in output
+    assert "mylaunch-ended" not in output
     assert "rank 1 on node1" in output
     site.assert_nothing_is_left()
 

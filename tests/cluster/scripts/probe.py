@@ -21,7 +21,7 @@ shown = {
 facts = {"rank": int(rank), "host": socket.gethostname(), "argv": sys.argv[1:], **shown}
 os.write(1, f"probe {json.dumps(facts)}\n".encode())
 if os.environ.get("FAIL") == rank:
-    sys.exit(7)
+    sys.exit(255)  # which is also how ssh says that it failed
 while "WAIT" in os.environ and not asked and not Path("go").exists():
     time.sleep(0.05)
 if asked:
