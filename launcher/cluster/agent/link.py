@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from . import network
@@ -68,20 +69,20 @@ class NodeLink:
             try:
                 self.addresses = network.knock(*self._endpoint)
                 self.problem = "it does not answer as a launcher would"
-                self._exchange(network.connect(*self._endpoint))
+                self._exchange(network.connect(*self._endpoint), self.addresses[1])
             except OSError as error:
                 self.problem = error.strerror or str(error)
             except (RuntimeError, ValueError, TypeError, KeyError):
                 pass
             time.sleep(2 * PERIOD)
 
-    def _exchange(self, store: Any) -> None:
+    def _exchange(self, store: Any, head_address: str) -> None:
         latest = store.get(ORDERS)
         key = STATE.format(store.add(TICKETS, 1))
         for beat in itertools.count():
             if self._closed:
                 return
-            state = self._state()
+            state = replace(self._state(), head_address=head_address)
             store.set(key, b"%d " % beat + encode(state))
             text = store.get(ORDERS)
             self.sent = state

@@ -66,7 +66,6 @@ class Team:
             others = list(self._head.seen.values()) if self._head else []
             self.orders = self._coordinator.step(now, [Seen(self.state, 0, now), *others])
         elif self._link:
-            self.post(head_address=self._link.addresses and self._link.addresses[1])
             self.orders = self._link.orders
         if self.state.token in self.orders.tokens:
             signals.adopt(self.orders.stop, self.orders.kill, self.orders.signal_counts)

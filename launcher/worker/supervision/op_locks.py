@@ -48,7 +48,9 @@ def _patch(module: ModuleType) -> None:
                     _sign(baton)
                     return True
             if notice_at and time.monotonic() > notice_at:
-                say(f"waiting for the build that holds {path}; if there is none, delete that file")
+                with contextlib.suppress(OSError):
+                    if not os.path.getsize(path):  # unsigned, so we cannot be sure
+                        say(f"waiting for the build that holds {path}; if there is none, delete it")
                 notice_at = None
             waited = True
             time.sleep(0.5)

@@ -5,6 +5,9 @@ import socket
 
 import pytest
 
+from launcher.cluster.agent import link, network
+from launcher.cluster.agent.messages import Orders, State, encode
+
 WAITS = "mark(f'ready{ATTEMPT}'); wait_for('go')"
 
 
@@ -115,3 +118,12 @@ def test_a_killed_node_is_replaced_and_a_silent_one_ends_the_job(node):
     jobs[0].agent.resume()
     jobs[0].ends_with(1)
     assert jobs[0].run.attempts() == [0, 1, 2]
+
+
+def test_the_first_state_tells_node_0_its_address_so_that_gloo_gets_the_right_interface():
+    store = network.serve("127.0.0.1")
+    store.set(link.ORDERS, b"0 " + encode(Orders()))
+    node = link.NodeLink(("127.0.0.1", store.port), lambda: State("token", 1, 2, "b"))
+    sent = store.get(link.STATE.format(1))
+    node.close()
+    assert State.decode(sent.partition(b" ")[2]).head_address == "127.0.0.1"
