@@ -55,14 +55,17 @@ def set_tensor(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _write(parameter: Any, value: torch.Tensor, name: str) -> None:
-    from deepspeed.utils import safe_set_full_fp32_param
+    from deepspeed.utils import safe_set_local_fp32_param
 
     if value.shape != parameter.ds_shape:
         raise ValueError(f"{name} has shape {parameter.ds_shape}, but the value has {value.shape}.")
     value = value.detach().to(parameter.device)
     if hasattr(parameter, "_z3_optimizer") and parameter.requires_grad:
         # Or the next step brings back the old value from the optimizer's fp32 copy.
-        safe_set_full_fp32_param(parameter, value.float())
+        # DeepSpeed's setter for a full value fails where the last shard is padded.
+        padded = torch.nn.functional.pad(value.flatten().float(), (0, parameter.padding_size()))
+        shards = padded.split(parameter.partition_numel())
+        safe_set_local_fp32_param(parameter, shards[parameter.ds_process_group.rank()])
     was_gathered = parameter.ds_status.name == "AVAILABLE"
     whole, available = value.to(parameter.dtype, copy=True), type(parameter.ds_status).AVAILABLE
     parameter.data, parameter.ds_status = whole, available

@@ -26,7 +26,9 @@ def refuse_placeholders(original: Any, *args: Any, **kwargs: Any) -> Any:
     saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
     if engines() and not calling_module().startswith("deepspeed"):
         empty = list(_empty_entries(saved, ""))
-        for engine in engines() if empty else ():
+        # The newest that trains comes first: a reference model has the same names.
+        likeliest = sorted(reversed(engines()), key=lambda engine: engine.basic_optimizer is None)
+        for engine in likeliest if empty else ():
             names = [n for n, p in engine.module.named_parameters() if getattr(p, "ds_numel", 0)]
             if any(_may_be(entry, name) for entry in empty for name in names):
                 call = f"{original.__module__.partition('.')[0]}.{original.__name__}"

@@ -11,6 +11,7 @@ ENGINE = "deepspeed.runtime.engine"
 
 @wraps(ENGINE, "DeepSpeedEngine.forward")
 def forward(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    trial.forward_started()
     recorder.forward_started()
     output = original(engine, *args, **kwargs)
     trial.saw_output(output)

@@ -15,6 +15,7 @@ from . import recorder
 SEED = 0
 
 _steps_wanted = 0
+_state_before: torch.Tensor | None = None
 _losses: list[float] = []
 _backward_losses: list[Any] = []
 _output_losses: list[Any] = []
@@ -40,8 +41,18 @@ def saw_loss(loss: Any) -> None:
         _backward_losses.append(loss.detach())
 
 
+def _random_state() -> torch.Tensor:
+    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else torch.get_rng_state()
+
+
+def forward_started() -> None:
+    global _state_before
+    if _steps_wanted and _state_before is None and torch.is_grad_enabled():
+        _state_before = _random_state()
+
+
 def saw_output(output: Any) -> None:
-    """For scripts that call `loss.backward()` themselves."""
+    # The output's loss serves for scripts that call `loss.backward()` themselves.
     loss = getattr(output, "loss", output)
     if _steps_wanted and isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.requires_grad:
         _output_losses.append(loss.detach())
@@ -57,6 +68,7 @@ def step_ended(engine: Any) -> None:
     facts = {
         "losses": _losses,
         "first_step": engine.global_steps - len(_losses),
+        "drew_random_numbers": _state_before is None or not _state_before.equal(_random_state()),
         "half_precision": engine.bfloat16_enabled() or engine.fp16_enabled(),
     }
     write_json(own_rank_dir() / TRIAL_FILE, facts)  # type: ignore[operator]

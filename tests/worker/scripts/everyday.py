@@ -76,7 +76,7 @@ def keywords_only():
     def call(blocks, x):
         for block in blocks:
             x = block(x=x)
-            if hasattr(block.up.weight, "ds_id"):
+            if hasattr(block, "ds_id"):
                 x.register_hook(
                     lambda _: gathered.append(sum(b.up.weight.dim() == 2 for b in blocks))
                 )
@@ -125,8 +125,7 @@ def frozen_embeddings():
 
 def checkpointed(reentrant):
     model = models.llama()
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-    enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     return parity(model, tokens)
 
 
@@ -211,7 +210,8 @@ def generate():
 def bert_train_evaluate_train():
     def same_loss(engine, plain):
         with torch.no_grad():
-            losses = [model.eval()(**on_device(tokens(50))).loss for model in (engine, plain)]
+            engine.eval(), plain.eval()
+            losses = [model(**on_device(tokens(50))).loss for model in (engine, plain)]
         engine.train(), plain.train()
         return torch.allclose(*losses, rtol=1e-4)
 
@@ -221,7 +221,7 @@ def bert_train_evaluate_train():
 @case
 def reference_model():
     frozen = Net().requires_grad_(False).to(DEVICE)
-    plain_reference, reference = copy.deepcopy(frozen), engine_for(frozen).eval()
+    plain_reference, reference = copy.deepcopy(frozen), engine_for(frozen.eval())
 
     def loss(model, batch):
         with torch.no_grad():
@@ -237,7 +237,7 @@ def inference():
     ids = tokens(RANK)["input_ids"].to(DEVICE)
     with torch.no_grad():
         expected = model(ids).logits
-        engine = engine_for(model).eval()
+        engine = engine_for(model)
         return {
             "difference": max(float((engine(ids).logits - expected).abs().max()) for _ in "abc")
         }

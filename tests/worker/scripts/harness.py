@@ -84,6 +84,7 @@ def sgd(model):
 
 
 def engine_for(model, optimizer=None, **config):
+    config["zero_allow_untested_optimizer"] = True
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
@@ -93,7 +94,8 @@ def parity(model, batch, *, loss=default_loss, optimizer=sgd, between=None, wrap
     clipping = config.setdefault("gradient_clipping", 0)
     plain, start = copy.deepcopy(model).to(DEVICE).train(), whole(model)
     plain_optimizer = optimizer(plain)
-    engine = engine_for(wrap(model) if wrap else model, optimizer(model), **config).train()
+    engine = engine_for(wrap(model) if wrap else model, optimizer(model), **config)
+    engine.train()
     extra = {}
     for step in range(3):
         for micro in range(accumulation):

@@ -97,6 +97,12 @@ def tokens(seed, length=6):
     return {"input_ids": ids, "labels": ids}
 
 
+def numbered_row(number):
+    row = tokens(number)["input_ids"][0]
+    row[0] = number
+    return row
+
+
 def vectors(seed):
     return {"x": torch.randn(4, 15, generator=torch.Generator().manual_seed(seed))}
 

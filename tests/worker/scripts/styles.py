@@ -9,6 +9,7 @@ from pathlib import Path
 import models
 import torch
 import transformers
+from harness import compile_counts, whole, write_results
 from torch.utils.data import DataLoader, DistributedSampler
 
 STEPS, BATCH, LEARNING_RATE = 3, 2, 1e-3
@@ -16,9 +17,7 @@ seen = []
 
 
 def dataset():
-    rows = [models.tokens(number)["input_ids"][0] for number in range(STEPS * BATCH * 2)]
-    for number, row in enumerate(rows):
-        row[0] = number
+    rows = [models.numbered_row(number) for number in range(STEPS * BATCH * 2)]
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
@@ -44,22 +43,13 @@ def with_accelerate(args):
     plugin = TorchDynamoPlugin(backend=args.backend) if args.backend else None
     accelerator = Accelerator(dynamo_plugin=plugin)
     model = load(args.model)
-    loader = DataLoader(dataset(), BATCH, num_workers=args.workers, **spawned(args))
+    loader = DataLoader(dataset(), BATCH)
     model, optimizer, loader = accelerator.prepare(model, adamw(model), loader)
     for batch in loader:
         accelerator.backward(model(**batch).loss)
         optimizer.step()
         optimizer.zero_grad()
     return model
-
-
-def collate(rows):
-    return torch.utils.data.default_collate(rows)
-
-
-def spawned(args):
-    """A spawned worker finds `collate` only by importing this script as __main__."""
-    return {"multiprocessing_context": "spawn", "collate_fn": collate} if args.workers else {}
 
 
 def with_trainer(args):
@@ -113,13 +103,10 @@ def watch_what_init_parses():
 
 
 def main():
-    from harness import compile_counts, whole, write_results
-
     parser = argparse.ArgumentParser()
     parser.add_argument("style")
     parser.add_argument("model")
     parser.add_argument("--backend")
-    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--evaluate-first", action="store_true")
     args = parser.parse_args()
     init_blocks = watch_what_init_parses()

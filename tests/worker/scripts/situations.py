@@ -184,6 +184,7 @@ def adapter():
     if RANK == 0:
         model.save_pretrained("adapter")
     deepspeed.comm.barrier()
+    engine.save_checkpoint("adapter-checkpoint")
     found = load_file("adapter/adapter_model.safetensors")
     return {"distance": distance(expected, found), "keys": sorted(found) == sorted(expected)}
 
@@ -206,7 +207,6 @@ def placeholders():
 def checkpoint():
     engine, expected = trained_llama()
     engine.save_checkpoint("checkpoint")
-    engine.module.config.save_pretrained("checkpoint")
     if RANK == 0:
         torch.save(expected, "checkpoint-weights.pt")
     return {"next_losses": train(engine, tokens(RANK))}

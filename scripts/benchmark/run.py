@@ -1,0 +1,132 @@
+"""`make bench`: each contender in turn, for some rounds, and the ratios between them.
+
+The first round starts from an empty compile cache. Each later one runs in the opposite order, so
+that a machine that drifts favours nobody.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import BATCH, WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+CONFIG = HERE.parents[1] / "configs" / "z3_compile.yaml"
+ON_GPU = torch.cuda.is_available()
+CONTENDERS = ["stock-eager", "stock-compile", "mylaunch-eager", "mylaunch", "fsdp2", "floor"]
+# ZeRO-3 records its order of modules in the first step and begins to prefetch in the second.
+# DeepCompile recompiles once more, after five.
+WARM_UP_STEPS = {"deepcompile": 7}
+
+
+def native_bf16() -> bool:
+    if ON_GPU:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return any(flag in flags for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    everyone = CONTENDERS + ["deepcompile"] * ON_GPU
+    main_work = ["smollm2", "deep", "encoder"]
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=main_work)
+    parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument("--dtypes", nargs="+", default=["fp32"] + ["bf16"] * native_bf16())
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=20 if ON_GPU else 4, help="timed, a round")
+    parser.add_argument("--profile", action="store_true", help="print one step's profile")
+    return parser.parse_args()
+
+
+def run_once(
+    args: argparse.Namespace, contender: str, workload: str, dtype: str, folder: Path
+) -> dict[str, Any] | None:
+    if contender.startswith("mylaunch"):
+        launcher = ["launcher", "--config", str(CONFIG), "--run-dir", tempfile.mkdtemp(dir=folder)]
+        launcher += ["--set", "dynamo.backend=no"] * (contender == "mylaunch-eager")
+        launcher += ["--set", "mixed_precision=bf16"] * (dtype == "bf16")
+    else:
+        launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    warm_up, result = WARM_UP_STEPS.get(contender, 2), folder / "result.json"
+    script = [HERE / "contender.py", contender, workload, dtype, result, warm_up + args.steps]
+    command = [sys.executable, "-m", *launcher, "--nproc-per-node", args.ranks, *script]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / contender),
+        "TMPDIR": str(folder / contender),  # where Inductor keeps its precompiled headers
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
+    }
+    (folder / contender).mkdir(exist_ok=True)
+    done = subprocess.run(
+        [*map(str, command), *["--profile"] * args.profile],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    if done.returncode:
+        print(f"{contender} failed:\n{done.stderr[-3000:]}", file=sys.stderr)
+        return None
+    if args.profile:
+        print(done.stdout)
+    measured = json.loads(result.read_text())
+    return measured | {"first": measured["seconds"][0], "steady": measured["seconds"][warm_up:]}
+
+
+def print_table(rounds: dict[str, list[dict[str, Any]]], tokens: int) -> None:
+    medians = {
+        name: statistics.median(s for run in runs for s in run["steady"])
+        for name, runs in rounds.items()
+    }
+    ours = medians.get("mylaunch")
+    print(
+        "| | step, s (range) | against mylaunch | tokens/s | first step cold, s | warm, s "
+        "| peak MiB | graphs | breaks |\n" + "|---" * 9 + "|"
+    )
+    for name, runs in rounds.items():
+        steady = [seconds for run in runs for seconds in run["steady"]]
+        cells = [
+            name,
+            f"{medians[name]:.3g} ({min(steady):.3g}-{max(steady):.3g})",
+            f"{medians[name] / ours:.2f}x" if ours else "",
+            f"{tokens / medians[name]:.0f}",
+            f"{runs[0]['first']:.1f}",
+            f"{runs[1]['first']:.1f}" if runs[1:] else "",
+            f"{max(run['peak_bytes'] for run in runs) / 2**20:.0f}",
+            runs[0]["graphs"],
+            runs[0]["breaks"],
+        ]
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def main() -> int:
+    args, failed = parse_arguments(), False
+    for workload in args.workloads:
+        for dtype in args.dtypes:
+            rounds: dict[str, list[dict[str, Any]]] = {}
+            with tempfile.TemporaryDirectory() as folder:
+                for number in range(args.rounds):
+                    for name in args.contenders[:: -1 if number % 2 else 1]:
+                        print(f"{workload} {dtype}, round {number + 1}: {name}", file=sys.stderr)
+                        if measured := run_once(args, name, workload, dtype, Path(folder)):
+                            rounds.setdefault(name, []).append(measured)
+                        failed |= measured is None
+            device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+            print(f"\n{workload}, {dtype}, {args.ranks} ranks on {device}\n")
+            print_table(rounds, args.ranks * BATCH * WORKLOADS[workload].length)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

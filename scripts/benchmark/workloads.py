@@ -1,0 +1,56 @@
+"""The models of the benchmark, with random weights. Each rank gets 2 sequences a step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+BATCH = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    architecture: str
+    config: dict[str, Any]
+    length: int
+    blocks: str
+
+    def build(self) -> Any:
+        import transformers
+
+        model_class = getattr(transformers, self.architecture)
+        return model_class._from_config(model_class.config_class(**self.config))
+
+
+def small_llama(layers: int) -> Workload:
+    config = {
+        "vocab_size": 2048,
+        "hidden_size": 128,
+        "intermediate_size": 384,
+        "num_attention_heads": 4,
+        "num_hidden_layers": layers,
+    }
+    return Workload("LlamaForCausalLM", config, 128, "model.layers")
+
+
+SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+MINILM_L6 = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+WORKLOADS = {
+    "smollm2": Workload("LlamaForCausalLM", SMOLLM2_135M, 256, "model.layers"),
+    "deep": small_llama(60),
+    "encoder": Workload("BertForMaskedLM", MINILM_L6, 256, "bert.encoder.layer"),
+    "shallow": small_llama(6),
+}
