@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -25,7 +26,7 @@ from ..runs.diagnosis import explain_stop, signal_name
 from ..runs.directory import RunDirectory
 from .agent import cleanup
 from .agent.environment import describe_ranks, node_environment
-from .agent.signals import HANDLED, Signals
+from .agent.signals import HANDLED, Signals, signals_to_handle
 from .placement import Placement
 
 # How much longer than the ranks' own limit an agent may take to stop, before we kill it.
@@ -41,13 +42,18 @@ def run_node(job: Job, placement: Placement, *, dry_run: bool = False) -> int:
     _fill_standard_streams()
     token = secrets.token_hex(8)
     line, agents_end = socket.socketpair()
-    with line, _catching_signals() as signals:
+    with line, _catching_signals() as caught:
         with agents_end:
             agent = _start_agent(agents_end, {**os.environ, **variables, cleanup.MARK: token})
         request = {"job": job.to_json(), "placement": asdict(placement), "token": token}
         with contextlib.suppress(OSError):
             line.sendall(json.dumps(request, default=str).encode() + b"\n")
-        facts = _follow(agent, line, signals, job.plan.config.launch.grace)
+        signals = Signals()
+        facts = _follow(line, caught, signals, job.plan.config.launch.grace)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            agent.wait(1)
+        agent.kill()
+        agent.wait()
         if "status" in facts:
             return facts["status"]
         return _clean_up_after(agent.returncode, facts, token, placement, signals)
@@ -79,49 +85,41 @@ def _start_agent(line: socket.socket, environment: dict[str, str]) -> subprocess
 
 
 @contextlib.contextmanager
-def _catching_signals() -> Iterator[Signals]:
-    signals = Signals()
+def _catching_signals() -> Iterator[int]:
+    """Yield a pipe with one byte for each signal."""
+    caught, write_end = os.pipe()
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for number in HANDLED:
-            # Under nohup, a hang-up must stay ignored.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                previous[number] = signal.signal(number, lambda n, _: signals.queue.append(n))
+        for number in signals_to_handle():
+            previous[number] = signal.signal(number, lambda n, _: os.write(write_end, bytes([n])))
     try:
-        yield signals
+        yield caught
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        os.close(caught)
+        os.close(write_end)
 
 
-def _follow(
-    agent: subprocess.Popen[bytes], line: socket.socket, signals: Signals, grace: float
-) -> dict[str, Any]:
-    """Wait for the agent, and return what it told us about the job."""
+def _follow(line: socket.socket, caught: int, signals: Signals, grace: float) -> dict[str, Any]:
+    """Pass signals on until the agent ends, and return what it told us about the job."""
     heard = b""
     deadline = float("inf")
-    line.settimeout(0.05)
-    while time.monotonic() < deadline:
-        while signals.queue:
-            number = signals.queue.pop(0)
-            signals.receive(number)
-            with contextlib.suppress(OSError):
-                line.sendall(b"%d\n" % number)
-            if signals.stop:
-                limit = AGENT_PATIENCE + (0 if signals.kill else grace)
-                deadline = min(deadline, time.monotonic() + limit)
-        try:
-            if not (more := line.recv(65536)):
-                break
-            heard += more
-        except TimeoutError:
-            continue
-        except OSError:
-            break
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        agent.wait(1)
-    agent.kill()
-    agent.wait()
+    with contextlib.suppress(ConnectionError):
+        while time.monotonic() < deadline:
+            # With a time-out, since a signal that another thread takes does not wake this one.
+            ready = select.select([line, caught], [], [], 0.5)[0]
+            if line in ready:
+                if not (more := line.recv(65536)):
+                    break
+                heard += more
+            elif ready:
+                signals.receive(number := os.read(caught, 1)[0])
+                if signals.stop:
+                    limit = AGENT_PATIENCE + (0 if signals.kill else grace)
+                    deadline = min(deadline, time.monotonic() + limit)
+                with contextlib.suppress(OSError):
+                    line.sendall(b"%d\n" % (signal.SIGKILL if signals.kill else number))
     lines = heard.split(b"\n")[:-1]
     return {name: value for text in lines for name, value in json.loads(text).items()}
 

@@ -22,7 +22,7 @@ from ..placement import Placement
 from . import cleanup
 from .member import Member
 from .output import Messages, Screen
-from .signals import HANDLED, STOPPING
+from .signals import HANDLED, STOPPING, signals_to_handle
 from .team import Ended
 
 
@@ -122,9 +122,8 @@ def main() -> int:
         if number in STOPPING and not agent.member.signals.stop:
             agent.member.signals.stop = number
 
-    for number in HANDLED:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, on_signal)
+    for number in signals_to_handle():
+        signal.signal(number, on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
     # Off the main thread, torch elastic also leaves our signal handlers alone.
     threading.excepthook = _crash

@@ -7,7 +7,6 @@ import os
 import select
 import termios
 import threading
-import time
 import tty
 from pathlib import Path
 
@@ -101,7 +100,7 @@ class Stream:
         self.tail = b""
         self._screen, self._draws, self._prefix = screen, draws, prefix.encode()
         self._held = bytearray()
-        self._closing = False
+        self._closing = os.eventfd(0)
         if screen.is_terminal:
             self._read_end, self._write_end = os.openpty()
             tty.setraw(self._write_end)
@@ -114,27 +113,29 @@ class Stream:
 
     def drain(self) -> None:
         """Call when the writers have ended."""
-        self._closing = True
+        os.eventfd_write(self._closing, 1)
         self._thread.join()
-        os.close(self._read_end)
-        os.close(self._write_end)
+        for descriptor in (self._read_end, self._write_end, self._closing):
+            os.close(descriptor)
 
     def _pump(self) -> None:
-        last_read = time.monotonic()
+        # Not select(), which stops at descriptor 1023.
+        poller = select.poll()
+        poller.register(self._read_end, select.POLLIN)
+        poller.register(self._closing, select.POLLIN)
         while True:
-            closing = self._closing
-            if select.select([self._read_end], [], [], 0.05)[0]:
+            ready = dict(poller.poll(PROMPT_AFTER * 1000 if self._screen.is_terminal else None))
+            if self._read_end in ready:
                 data = os.read(self._read_end, CHUNK)
-                last_read = time.monotonic()
                 self.log.write(data)
                 self.tail = (self.tail + data[-TAIL:])[-TAIL:]
                 self._show(data)
-            elif closing:
+            elif ready:
                 self._release()
                 return
-            elif self._screen.is_terminal:
+            else:
                 self._copy_size()
-                if time.monotonic() > last_read + PROMPT_AFTER and b"\r" not in self._held:
+                if b"\r" not in self._held:
                     self._release()
 
     def _show(self, data: bytes) -> None:

@@ -14,13 +14,18 @@ SAME_SIGNAL_WITHIN = 3
 SAME_KEY_PRESS_WITHIN = 0.04
 
 
+def signals_to_handle() -> list[signal.Signals]:
+    # Under nohup, a hang-up must stay ignored.
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in HANDLED if not (nohup and number == signal.SIGHUP)]
+
+
 @dataclass
 class Signals:
     stop: int = 0
     kill: bool = False
     # How often each signal is to be passed on, by its name.
     counts: dict[str, int] = field(default_factory=dict)
-    queue: list[int] = field(default_factory=list)
     _interrupted: float | None = None
     _adopted: dict[str, float] = field(default_factory=dict)
 
@@ -35,6 +40,7 @@ class Signals:
             if self._interrupted is None:
                 self._interrupted = now
             self.kill |= now > self._interrupted + SAME_KEY_PRESS_WITHIN
+        self.kill |= number == signal.SIGKILL
         self.stop = self.stop or number
 
     def adopt(self, stop: int, kill: bool, counts: dict[str, int]) -> None:

@@ -19,7 +19,7 @@ from .link import PERIOD, HeadLink, NodeLink
 from .messages import Orders, Seen, State
 from .signals import Signals
 
-TICK = 0.05
+TICK = 0.1
 FIRST_PROGRESS_LINE, PROGRESS_EVERY = 2, 30
 
 

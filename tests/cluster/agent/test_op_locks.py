@@ -70,3 +70,30 @@ def test_torch_still_needs_the_patch(builder):
     assert killed.stdout.readline() == b"building\n"
     killed.kill()
     assert still_waits(builder("plain"))
+
+
+def test_a_real_build_outlasts_the_timeout_and_survives_a_kill_of_the_job_before(start):
+    compiler = start.folder / "slow-c++"
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *" -c "*) echo $$ > "$STARTED"; sleep "$PAUSE";; esac\n'
+        'exec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    (start.folder / "op.cpp").write_text("int answer() { return 42; }")
+    script = """
+        with sys.modules["_mylaunch.worker.supervision"].busy("importing"):
+            import torch.distributed as dist
+            from torch.utils.cpp_extension import load
+        dist.init_process_group("gloo")
+        if RANK == 1:
+            load("op", ["op.cpp"], is_python_module=False)
+        dist.barrier()
+    """
+    env = {"CXX": compiler, "TORCH_EXTENSIONS_DIR": start.folder, "STARTED": start.folder / "built"}
+    killed = start(script, env={**env, "PAUSE": 600})
+    killed.until_marked("built")
+    killed.process.kill()
+    killed.is_gone_within(10)
+    job = start(script, env={**env, "PAUSE": 4}, timeout=2)
+    job.ends_with(0)
+    assert "a build that was killed" in job.stderr and "rank 1 is building an op" in job.stderr
