@@ -19,10 +19,13 @@ def main(argv: list[str]) -> int:
     # Half a minute here is cheaper than a typo found after a day in the queue.
     if any(key[0] in ("deepspeed", "dynamo") for key in job.plan.settings):
         from ..worker.checks import check
+        from ..worker.resolve import resolve
         from .stack import clean_stdout
 
         with clean_stdout():
-            _, warnings = check(job.plan.settings, world_size=submission.world_size, device=None)
+            ranks = submission.world_size
+            settings, warnings = check(job.plan.settings, world_size=ranks, device=None)
+            resolve(settings)
         for warning in warnings:
             warn(warning)
     if args.dry_run:

@@ -57,7 +57,7 @@ def from_variables(job: Job, environ: Mapping[str, str]) -> Job:
         name = next((name for name in names if environ.get(name)), None)
         # The pods of an Indexed Job may as well be separate jobs, as in a sweep.
         if name and (key != "node_rank" or _nodes(job) > 1):
-            job = allocate(job, name, **{key: _count(name, environ[name], key)})
+            job = allocate(job, name, quiet=False, **{key: _count(name, environ[name], key)})
     if _nodes(job) == 1:
         return job
     job = allocate(job, "the environment", rdzv_endpoint=_endpoint(environ))

@@ -6,6 +6,7 @@ JSON, and the remote launcher ends when they stop coming.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -63,7 +64,8 @@ def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
 class Receiver:
     """The remote side. It takes stdin over, and raises the signals that arrive in this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: int | None = SILENCE_SECONDS) -> None:
+        self._patience = patience
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._source = os.dup(0)
         with open(os.devnull) as nothing:
@@ -86,9 +88,9 @@ class Receiver:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _read(self) -> bytes:
-        # Counted a second at a time, so that a suspended job does not find its time used up.
+        # Counted a second at a time, so that a suspended machine does not find its time used up.
         with contextlib.suppress(OSError):
-            for _ in range(SILENCE_SECONDS):
+            for _ in range(self._patience) if self._patience else itertools.count():
                 if select.select([self._source], [], [], 1)[0]:
                     return os.read(self._source, 1 << 16)
         return b""

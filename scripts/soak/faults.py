@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import inject
-from .job import RANKS, Job
+from .job import RANKS, Job, Stuck
 
 Action = Callable[[Job, random.Random], None]
 
@@ -71,6 +71,27 @@ def crash_and_restart(job: Job, rng: random.Random) -> None:
     job.launchers[0].terminate()
 
 
+def kill_a_neighbour(job: Job, rng: random.Random) -> None:
+    """A second job in the same folder is killed, and this one has to go on."""
+    ranks = [job.rank(number) for number in range(RANKS)]
+    other = Job(job.folder, f"beside-{job.mark}", [*job.arguments, f"--output=beside-{job.mark}"])
+    try:
+        # Held still meanwhile, or it would use up its steps.
+        for rank in ranks:
+            rank.suspend()
+        other.wait_for_steps(1)
+    finally:
+        other.launchers[0].kill()
+        other.launchers[0].wait()
+        left = other.orphans(10)
+        for rank in ranks:
+            rank.resume()
+    if left:
+        raise Stuck(f"the second job left {left}")
+    job.wait_for_steps(2)
+    job.launchers[0].terminate()
+
+
 _SOON = ("launch.timeout=8",)
 _TERM, _KILL = signal.SIGTERM, signal.SIGKILL
 FAULTS = (
@@ -91,6 +112,7 @@ FAULTS = (
     Fault("the launcher is killed at the start", to_launcher(_KILL), 137, nodes=(1,), early=True),
     Fault("the agent is killed", kill_agent, 137, "agent", nodes=(1,)),
     Fault("node 1 is killed", kill_node_1, 1, "node 1", nodes=(2,)),
+    Fault("a second job is killed", kill_a_neighbour, 143, saves=True),
     Fault("a kill during a save", kill_during_save, 137, "SIGKILL"),
     Fault("a crash with max_restarts", crash_and_restart, 143, settings=("launch.max_restarts=1",)),
     Fault(

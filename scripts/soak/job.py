@@ -27,6 +27,7 @@ class Stuck(Exception):
 class Job:
     def __init__(self, folder: Path, name: str, arguments: list[str], nodes: int = 1) -> None:
         self.folder, self.mark = folder, secrets.token_hex(8)
+        self.arguments = arguments
         self.logs = [folder / f"{name}-node{node}.log" for node in range(nodes)]
         self.temp = folder / f"tmp-{name}"
         self.temp.mkdir()

@@ -68,6 +68,7 @@ def test_store_calls_grow_linearly():
         server = network.serve("127.0.0.1")
         stores = [Metered(network.connect("127.0.0.1", server.port)) for _ in range(members)]
         exchange(stores, {"a": 1}, None)
-        return sum(store.calls for store in stores), sum(store.size for store in stores)
+        return sum(store.calls for store in stores)
 
-    assert all(many < 4.4 * few for few, many in zip(calls(16), calls(64), strict=True))
+    few, more, most = calls(2), calls(4), calls(8)
+    assert most - more == 2 * (more - few)

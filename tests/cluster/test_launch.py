@@ -76,6 +76,12 @@ def place(monkeypatch):
         (make_job(nnodes=1), STEP, 0, Placement(2)),
         (
             make_job(),
+            {**STEP, "SLURM_STEP_TASKS_PER_NODE": "2,1"},
+            0,
+            Placement(1, 2, 1, HEAD, HOSTS),
+        ),
+        (
+            make_job(),
             {**PER_GPU, "SLURM_GPUS_PER_TASK": 1, "SLURM_LOCALID": 2},
             1,
             Placement(1, 8, 6, HEAD, ("gpu2",) * 4 + ("gpu3",) * 4),

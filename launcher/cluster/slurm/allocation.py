@@ -43,7 +43,9 @@ def _read(job_id: str, nodelist: str, environ: Mapping[str, str]) -> Allocation:
     if not step_id.isdecimal() or int(step_id) >= _SPECIAL_STEPS or "SLURM_PTY_PORT" in environ:
         hosts = expand_hosts(nodelist)
         return Allocation(
-            job_id, hosts, (int(environ.get("SLURM_NTASKS_PER_NODE", 1)),) * len(hosts)
+            job_id,
+            hosts,
+            (expand_counts(environ.get("SLURM_NTASKS_PER_NODE", "1"))[0],) * len(hosts),
         )
     hosts = expand_hosts(environ.get("SLURM_STEP_NODELIST", nodelist))
     counts = environ.get("SLURM_STEP_TASKS_PER_NODE") or environ.get("SLURM_TASKS_PER_NODE")

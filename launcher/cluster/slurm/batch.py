@@ -39,7 +39,7 @@ def main() -> int:
     # Also on one node: Slurm warns a job's steps of pre-emption, and not its batch script.
     status = step.run_step(job, slurm, received=received)
     warned = signal.SIGUSR1 in received or status == TOLD_TO_SAVE
-    if not allowed or not (warned or (status and _is_preempted(slurm.job_id))):
+    if not allowed or not (warned or (status and _is_preempted())):
         return status
     if not status:
         say(f"not requeued: the script has finished. Exit {TOLD_TO_SAVE} asks for a requeue.")
@@ -50,7 +50,7 @@ def main() -> int:
     say(f"requeueing job {slurm.job_id} ({used + 1} of {allowed})")
     # Slurm answers by stopping this very job.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if (answer := _scontrol("requeue", slurm.job_id)).returncode:
+    if (answer := _scontrol("requeue", _own_id())).returncode:
         say(f"the requeue failed: {answer.stdout.strip()}")
     return status
 
@@ -69,9 +69,15 @@ def thaw(frozen: dict[str, Any]) -> Job:
     return replace(job, plan=Plan(job.plan.settings | env))
 
 
-def _is_preempted(job_id: str) -> bool:
+def _own_id() -> str:
+    """One task of an array has the array's own number, which would mean all of them."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))
+    return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
+
+
+def _is_preempted() -> bool:
     """Pre-emption and scancel both send SIGTERM. Only the first leaves the job running."""
-    state = _scontrol("show", "job", job_id).stdout
+    state = _scontrol("show", "job", _own_id()).stdout
     return "JobState=RUNNING" in state and bool(re.search(r"\bPreemptTime=[0-9]", state))
 
 

@@ -50,7 +50,7 @@ def _run_task(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
         return tasks.wait_for_first_task()
     if (count := slurm.tasks[slurm.node]) > 1:
         tasks.take_cores_of_all_tasks(os.environ)
-    ranks = min(count, gpus or count) if count > 1 else None
+    ranks = min(count, gpus or count) if max(slurm.tasks) > 1 else None
     if not ranks and gpus and "SLURM_GPUS_ON_NODE" in os.environ:
         ranks = gpus
 
@@ -141,7 +141,8 @@ def run_step(
 @entry_point
 def main() -> int:
     """A task of the step that `run_step` starts."""
-    job = Job.from_json(Receiver().receive()["job"])
+    # Silence means nothing here: srun stalls whenever the file system of its log does.
+    job = Job.from_json(Receiver(patience=None).receive()["job"])
     slurm = current(os.environ)
     assert slurm
     return _run_task(job, slurm, dry_run=False)
