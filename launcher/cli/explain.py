@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from typing import TYPE_CHECKING, Any
 
 from ..console import say, warn
@@ -41,7 +42,8 @@ def main(argv: list[str]) -> int:
         warn(warning)
     settings = _with_defaults(resolved.settings)
     if not args.json:
-        print(_table(settings, resolved.waiting, world_size(plan)))
+        table, encoding = _table(settings, resolved.waiting, world_size(plan)), sys.stdout.encoding
+        print(table.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8"))
         return 0
     result = nest(settings) | {
         "dynamo": resolved.dynamo,

@@ -34,14 +34,29 @@ class _SetsKey(argparse.Action):
         args.flags = [*args.flags, (flag, self.const, "true" if self.nargs == 0 else value)]
 
 
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if args.config not in (None, value):
+            raise Refusal(
+                f"two configs: {args.config} and {value}. Pass one. To put a DeepSpeed file on top "
+                "of it, use --set deepspeed=FILE."
+            )
+        args.config = value
+
+
 def plan_parser(prog: str, description: str, **options: Any) -> Parser:
     """--config, --set and the launch flags."""
     parser = Parser(prog, description, **options)
     parser.set_defaults(flags=[])
     parser.add_argument(
-        "--config", metavar="FILE", help="our YAML, a DeepSpeed JSON or an accelerate config"
+        "--config",
+        metavar="FILE",
+        action=_Once,
+        help="our YAML, a DeepSpeed JSON or an accelerate config",
     )
-    parser.add_argument("--config_file", "--config-file", dest="config", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--config_file", "--config-file", dest="config", action=_Once, help=argparse.SUPPRESS
+    )
     parser.add_argument(
         "--set",
         metavar="KEY=VALUE",

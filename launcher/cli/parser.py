@@ -1,7 +1,6 @@
 """An argument parser whose errors are one line that says what to write."""
 
 import argparse
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..errors import Refusal
@@ -23,7 +22,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}. See `{self.prog} --help`.")
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = self.parse_known_args(args, namespace)
         flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         if flags:

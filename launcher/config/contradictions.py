@@ -51,8 +51,8 @@ def _contradictions(settings: Settings) -> Iterator[tuple[Key, Key, str]]:
             yield _PRECISION, key, "Set one of them to auto."
 
     if value("dynamo", "mode") not in (None, "default"):
-        for key in (key for key in below(settings, "dynamo", "options") if len(key) > 2):
-            yield ("dynamo", "mode"), key, "torch.compile takes a mode or options: remove one."
+        for option in (key for key in below(settings, "dynamo", "options") if len(key) > 2):
+            yield ("dynamo", "mode"), option, "torch.compile takes a mode or options: remove one."
 
     for request in ("enabled", "deepcompile"):
         key = ("deepspeed", "compile", request)

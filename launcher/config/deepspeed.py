@@ -74,6 +74,8 @@ def clean(settings: Settings, findings: Findings) -> Settings:
             cleaned[key] = setting
         elif key[:2] == COMPILE and key[2:3] in (("backend",), ("disable",), ("kwargs",)):
             old[key] = setting
+        elif place := _our_place(key):
+            findings.refuse(key, setting, f"this is not DeepSpeed's key, but ours: {place}.")
         elif isinstance(setting.value, str) and _PLACEHOLDER.fullmatch(setting.value):
             findings.refuse(key, setting, "this is an unfilled template. Fill in the value.")
         # An empty section is as good as none, except that it turns on a ZeRO feature.
@@ -82,6 +84,15 @@ def clean(settings: Settings, findings: Findings) -> Settings:
             one = {current: Setting(value, setting.source, setting.forced, setting.fallback)}
             cleaned = combine(cleaned, one, findings) if current in cleaned else cleaned | one
     return _with_old_compile_keys(cleaned, old, findings)
+
+
+def _our_place(key: Key) -> str | None:
+    """A key of ours that slipped into the DeepSpeed config, where it would do nothing."""
+    if key[1:] in own_keys.FIELDS and key[1:] != ("mixed_precision",) and key[1] != "deepspeed":
+        return f"take {key[1]} out of the deepspeed section"
+    if key[:2] == COMPILE and len(key) > 2 and ("dynamo", key[2]) in own_keys.FIELDS:
+        return f"write it as dynamo.{key[2]}"
+    return None
 
 
 def _current_form(key: Key, value: Any) -> tuple[Key, Any]:
@@ -130,17 +141,25 @@ def _with_old_compile_keys(settings: Settings, old: Settings, findings: Findings
     request = settings.get(COMPILE_REQUEST)
     if request and request.value is not True:
         del settings[COMPILE_REQUEST]
-        if request.value is False or request.value == 0:
-            named, moved[BACKEND] = moved.get(BACKEND), replace(request, value="no")
-            if named and named.value not in (None, "no"):
-                findings.warn(
-                    (*COMPILE, "backend"), named, "not used, as compile.enabled is false."
-                )
+        if request.value == 0:
+            moved |= _turned_off(request, settings | moved, moved.get(BACKEND), findings)
         elif request.value == 1:
             settings[COMPILE_REQUEST] = replace(request, value=True)
         elif request.explicit:
             findings.refuse(COMPILE_REQUEST, request, "expected true, false or auto.")
     return combine(settings, {k: s for k, s in moved.items() if s.value is not None}, findings)
+
+
+def _turned_off(
+    request: Setting, known: Settings, named: Setting | None, findings: Findings
+) -> Settings:
+    """What `compile.enabled: false` says about the backend."""
+    disable = known.get(("dynamo", "disable"))
+    if disable and disable.value is True:  # off already, whatever the backend
+        return {}
+    if named and named.value not in (None, "no"):
+        findings.warn((*COMPILE, "backend"), named, "not used, as compile.enabled is false.")
+    return {BACKEND: replace(request, value="no", source=f"{request.source}, compile.enabled")}
 
 
 def _empty_sections(config: Mapping[str, Any], source: str) -> Settings:

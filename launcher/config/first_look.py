@@ -35,7 +35,7 @@ def first_look(settings: Settings, findings: Findings) -> None:
     top_level = "".join(_read(root / name) for name in _TOP_LEVEL)
     for name in list(dict.fromkeys(key[1] for key in typed if len(key) > 1))[:200]:
         if name not in DEEPSPEED_MARKS and name not in top_level and top_level:
-            key = ("deepspeed", name)
+            key: Key = ("deepspeed", name)
             setting = typed.get(key) or Setting({}, next(iter(below(typed, *key).values())).source)
             _misspelling(key, setting, DEEPSPEED_MARKS, findings)
     for key, setting in list(typed.items())[:200]:

@@ -83,7 +83,7 @@ def _endpoint(settings: Settings, findings: Findings) -> Settings:
         host = f"[{address.value.strip('[]')}]" if ":" in address.value else address.value
     named = address or port
     if port and not host:
-        advice = "not used without node 0's address: the port is chosen for you."
+        advice = "not used, as a port is chosen for you. Across nodes: --rdzv-endpoint HOST:PORT."
         findings.warn(PORT[1:], port, advice)
     if not named or not host:
         return {}

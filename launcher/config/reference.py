@@ -18,7 +18,7 @@ _TABLE = re.compile(r"(?s)(<!-- keys:.*?-->\n).*?(<!-- end of keys -->)")
 
 def json_schema() -> str:
     root = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "mylaunch config"}
-    schema = root | _section(())
+    schema: dict[str, Any] = root | _section(())
     schema["properties"]["$schema"] = {"type": "string"}
     return json.dumps(schema, indent=2) + "\n"
 

@@ -80,7 +80,8 @@ class Launch(Section):
 
 class Config(Section):
     dynamo: Dynamo = Field(
-        default_factory=Dynamo, description="The fields of accelerate's TorchDynamoPlugin."
+        default_factory=Dynamo.model_construct,
+        description="The fields of accelerate's TorchDynamoPlugin.",
     )
     compiled_autograd: bool = Field(False, description="Compile the backward pass as a whole too.")
     compile_cache: Path | None = Field(
@@ -92,9 +93,12 @@ class Config(Section):
     )
     deepspeed: dict[str, Any] = Field({}, description="A DeepSpeed config, inline or as a path.")
     tuning: Tuning = Field(
-        default_factory=Tuning, description="What is done for speed. `false` turns it all off."
+        default_factory=Tuning.model_construct,
+        description="What is done for speed. `false` turns it all off.",
     )
-    launch: Launch = Field(default_factory=Launch, description="Processes, nodes and time-outs.")
+    launch: Launch = Field(
+        default_factory=Launch.model_construct, description="Processes, nodes and time-outs."
+    )
     slurm: dict[str, Any] = Field(
         {}, description="sbatch options by their long names, for `mylaunch submit`."
     )

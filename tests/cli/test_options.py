@@ -80,6 +80,7 @@ def test_flags_beat_the_file_and_say_so(capsys):
         ("", "nothing to run"),
         ("train.py", "--config FILE"),
         ("--config", "expected one argument"),
+        ("--config job.yaml --config ds.json train.py", "two configs"),
         ("--config gone.yaml train.py", "gone.yaml: no such config file"),
         ("--config job.yaml trian.py", "Did you mean train.py?"),
         ("--config job.yaml .", "a directory"),

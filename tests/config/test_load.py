@@ -166,6 +166,17 @@ def test_old_compile_keys(files, block, meant):
     assert files.values(json.dumps({"compile": block})) == meant
 
 
+def test_our_keys_inside_the_deepspeed_section(files):
+    assert "take dynamo out" in files.problem("deepspeed: {dynamo: {backend: eager}}")
+    assert "dynamo.fullgraph" in files.problem('{"compile": {"fullgraph": true}}')
+
+
+def test_compile_enabled_false_conflicts_with_a_backend_unless_that_is_disabled(files):
+    off = "deepspeed: {compile: {enabled: false}}"
+    assert '"no" (job.yaml:2, compile.enabled)' in files.problem(INDUCTOR + off)
+    assert files.plan("dynamo: {backend: eager, disable: true}\n" + off).config.dynamo.disable
+
+
 def test_old_deepspeed_forms(files):
     assert files.values('{"zero_optimization": true, "bfloat16": {"enabled": true}}') == {
         "deepspeed": {"zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}

@@ -39,8 +39,8 @@ def read_document(text: str, name: str, findings: Findings, *, lines: bool = Tru
                 "`deepspeed: {zero_optimization: {stage: 3}}`."
             )
         if not root.is_section:
-            found = "a list" if isinstance(root.value, list) else "plain text"
-            raise Malformed(root.line, f"expected `key: value` lines or a JSON object, not {found}")
+            kind = "a list" if isinstance(root.value, list) else "plain text"
+            raise Malformed(root.line, f"expected `key: value` lines or a JSON object, not {kind}")
         found = to_settings(root, (), lambda line: f"{name}:{line}" if lines else name, findings)
         return Document(found, frozenset(str(key.value) for key, node in root.value if node.lends))
     except Malformed as error:

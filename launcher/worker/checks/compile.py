@@ -22,9 +22,6 @@ def check_compile(settings: Settings, device: str | None, findings: Findings) ->
         for key, advice in _deepcompile_limits(settings, device):
             other = "" if key == _DEEPCOMPILE else f"conflicts with {dotted(key)} {settings[key]}. "
             findings.refuse(_DEEPCOMPILE, settings[_DEEPCOMPILE], other + advice)
-        if backend is None and _value(settings, (*_COMPILE, "enabled")) is not True:
-            advice = "has no effect unless a backend is set: add --set dynamo.backend=inductor."
-            findings.warn(_DEEPCOMPILE, settings[_DEEPCOMPILE], advice)
 
 
 def _value(settings: Settings, key: Key) -> Any:
