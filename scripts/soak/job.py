@@ -29,13 +29,13 @@ class Job:
         self.folder, self.mark = folder, secrets.token_hex(8)
         self.arguments = arguments
         self.logs = [folder / f"{name}-node{node}.log" for node in range(nodes)]
-        self.temp = folder / f"tmp-{name}"
-        self.temp.mkdir()
+        self.temp = folder / "tmp"
+        self.temp.mkdir(exist_ok=True)
+        self._temp_before = set(self.temp.iterdir())
         self._shared_files: set[str] = set()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
-        caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-        environ = {**caches, **os.environ, MARK: self.mark, "TMPDIR": str(self.temp)}
+        environ = {**os.environ, MARK: self.mark, "TMPDIR": str(self.temp)}
         self.launchers = []
         for node, log in enumerate(self.logs):
             flags = [f"--nproc-per-node={RANKS // nodes}", f"--nnodes={nodes}"]
@@ -108,7 +108,9 @@ class Job:
     def leftover_files(self) -> list[str]:
         shared = [Path(name) for name in self._shared_files]
         files = [file for file in shared if file.parent == SHARED_MEMORY and file.exists()]
-        return [str(file) for file in (*files, *self.temp.iterdir())]
+        files += set(self.temp.iterdir()) - self._temp_before
+        # Inductor's cache is meant to outlive a job.
+        return [str(file) for file in files if not file.name.startswith("torchinductor_")]
 
 
 def _default_signals() -> None:
