@@ -59,7 +59,8 @@ class NodeLink:
         self.problem = "it does not answer as a launcher would"
         self._endpoint, self._state = endpoint, state
         self._closed = False
-        threading.Thread(target=self._keep_connected, daemon=True).start()
+        self.thread = threading.Thread(target=self._keep_connected, daemon=True)
+        self.thread.start()
 
     def close(self) -> None:
         self._closed = True

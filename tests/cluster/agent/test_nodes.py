@@ -126,4 +126,5 @@ def test_the_first_state_tells_node_0_its_address_so_that_gloo_gets_the_right_in
     node = link.NodeLink(("127.0.0.1", store.port), lambda: State("token", 1, 2, "b"))
     sent = store.get(link.STATE.format(1))
     node.close()
+    node.thread.join(60)
     assert State.decode(sent.partition(b" ")[2]).head_address == "127.0.0.1"
