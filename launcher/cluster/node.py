@@ -108,8 +108,8 @@ def _follow(line: socket.socket, caught: int, signals: Signals, grace: float) ->
     with contextlib.suppress(ConnectionError):
         while time.monotonic() < deadline:
             # With a time-out, since a signal that another thread takes does not wake this one.
-            ready = select.select([line, caught], [], [], 0.5)[0]
-            if line in ready:
+            ready = select.select([line.fileno(), caught], [], [], 0.5)[0]
+            if line.fileno() in ready:
                 if not (more := line.recv(65536)):
                     break
                 heard += more
