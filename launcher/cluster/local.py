@@ -10,6 +10,7 @@ from ..config.plan import Job, Plan
 from ..config.settings import Setting
 from ..console import say
 from ..errors import Refusal
+from .agent.network import is_loopback
 from .compiler import require_compiler
 from .devices import CPU_RANKS, gpu_count
 from .placement import Placement
@@ -66,7 +67,7 @@ def format_endpoint(host: str, port: int | str) -> str:
 
 def listen(port: int, host: str = "") -> socket.socket:
     """A server on all addresses, since our own name may resolve to 127.0.1.1 for us alone."""
-    if host == "localhost" or host.startswith("127."):
+    if is_loopback(host) and ":" not in host:
         return socket.create_server((host, port))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -115,6 +116,18 @@ def place(job: Job, hosts: tuple[str, ...] = ()) -> Placement:
 
 def run_here(job: Job, hosts: tuple[str, ...] = (), *, dry_run: bool = False) -> int:
     placement = place(job, hosts)
+    if threads := _threads_on_shared_machine(placement, os.environ):
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     from .node import run_node
 
     return run_node(job, placement, dry_run=dry_run)
+
+
+def _threads_on_shared_machine(placement: Placement, environ: Mapping[str, str]) -> int | None:
+    """A rank's threads where not all visible cores are this node's."""
+    cores = visible = len(os.sched_getaffinity(0))
+    if (allocated := environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        cores = min(cores, int(allocated))
+    elif placement.endpoint and is_loopback(placement.endpoint[0]):
+        cores //= placement.nnodes
+    return max(1, cores // placement.nproc_per_node) if cores < visible else None

@@ -158,6 +158,22 @@ def test_a_batch_script_starts_a_step_on_all_its_nodes(place, capsys):
     assert "--nodes=3 --ntasks=3 --ntasks-per-node=1 --cpus-per-task=16" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("job", "variables", "threads"),
+    [
+        (make_job(), {**BATCH, "SLURM_CPUS_ON_NODE": 8}, "4"),
+        (make_job(nnodes=4, node_rank=0, rdzv_endpoint="localhost:1"), {}, "8"),
+        (make_job(nnodes=4, node_rank=0, rdzv_endpoint="a:1"), {}, None),
+        (make_job(), {**BATCH, "SLURM_CPUS_ON_NODE": 8, "OMP_NUM_THREADS": 7}, "7"),
+    ],
+)
+def test_threads_on_a_machine_that_is_not_all_ours(place, monkeypatch, job, variables, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    place(job, variables)
+    assert os.environ.get("OMP_NUM_THREADS") == threads
+
+
 def test_the_gpu_count_is_the_drivers_answer(tmp_path):
     source = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int *n) { *n = 3; return 0; }"
     build = [shutil.which("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
