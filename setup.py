@@ -41,6 +41,7 @@ setup(
             "peft",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "ruff",
             "trl",
             "types-psutil",

@@ -52,6 +52,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def show(accelerator: Accelerator, line: str) -> None:
+    if accelerator.is_main_process:  # accelerator.print would print on every node
+        print(line, flush=True)
+
+
 def load_model(name: str | None) -> tuple[Any, Any]:
     if name:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -101,9 +106,7 @@ def identity(accelerator: Accelerator, args: argparse.Namespace) -> dict[str, An
     return {"ranks": accelerator.num_processes} | {name: getattr(args, name) for name in IDENTITY}
 
 
-def save_checkpoint(
-    accelerator: Accelerator, model: Any, args: argparse.Namespace, step: int
-) -> None:
+def save_checkpoint(accelerator: Accelerator, args: argparse.Namespace, step: int) -> None:
     draft = args.output / "unfinished-checkpoint"
     if accelerator.is_main_process:
         shutil.rmtree(draft, ignore_errors=True)
@@ -112,12 +115,11 @@ def save_checkpoint(
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         (draft / "run.json").write_text(json.dumps({"format": 1, **identity(accelerator, args)}))
-        accelerator.unwrap_model(model).config.save_pretrained(draft)
         draft.rename(args.output / f"checkpoint-{step}")
         for old in list(checkpoints(args.output).values())[:-2]:
             shutil.rmtree(old)
     accelerator.wait_for_everyone()
-    accelerator.print(f"saved {args.output / f'checkpoint-{step}'}")
+    show(accelerator, f"saved {args.output / f'checkpoint-{step}'}")
 
 
 def last_step(accelerator: Accelerator, args: argparse.Namespace) -> int:
@@ -166,8 +168,8 @@ def main() -> None:
     )
     if step:
         accelerator.load_state(str(checkpoints(args.output)[step]))
-        accelerator.print(f"resumed from step {step}")
-    accelerator.print(f"eval loss before {evaluate(accelerator, model, eval_loader):.4f}")
+        show(accelerator, f"resumed from step {step}")
+    show(accelerator, f"eval loss before {evaluate(accelerator, model, eval_loader):.4f}")
 
     for batch in train_loader:
         for group in optimizer.param_groups:
@@ -183,13 +185,13 @@ def main() -> None:
         # The signal reaches the ranks at different moments, so they decide together.
         mine = torch.tensor([[loss.item(), stop_signal[-1]]], device=accelerator.device)
         losses, signals = accelerator.gather(mine).T
-        accelerator.print(f"step {step} loss {losses.mean():.6f} ({step / args.steps:.0%})")
+        show(accelerator, f"step {step} loss {losses.mean():.6f} ({step / args.steps:.0%})")
         if signals.any() or step % args.save_every == 0:
-            save_checkpoint(accelerator, model, args, step)
+            save_checkpoint(accelerator, args, step)
         if signals.any():
             sys.exit(128 + int(signals.max()))
 
-    accelerator.print(f"eval loss after {evaluate(accelerator, model, eval_loader):.4f}")
+    show(accelerator, f"eval loss after {evaluate(accelerator, model, eval_loader):.4f}")
     accelerator.unwrap_model(model).save_pretrained(
         args.output,
         is_main_process=accelerator.is_main_process,
@@ -197,7 +199,7 @@ def main() -> None:
     )
     if accelerator.is_main_process:
         tokenizer.save_pretrained(args.output)
-    accelerator.print(f"saved the model in {args.output}")
+    show(accelerator, f"saved the model in {args.output}")
     accelerator.end_training()
 
 

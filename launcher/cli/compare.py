@@ -1,10 +1,6 @@
 """`mylaunch compare`: the user's script for some steps eager, then compiled."""
 
-import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,6 +52,7 @@ def _trial(
     from ..runs.comparison import Trial
     from ..runs.directory import RunDirectory
     from ..runs.records import TRIAL_VARIABLE
+    from .stack import clean_stdout
 
     if folder.exists():
         raise Refusal(f"{folder} holds an earlier trial. Name another --run-dir.")
@@ -68,23 +65,10 @@ def _trial(
     }
     forced = {key: Setting(value, "mylaunch compare", True) for key, value in changes.items()}
     say(f"compare: {steps} steps, {folder.name}")
-    with _stdout_to_stderr():
+    with clean_stdout():
         status = run_here(replace(job, plan=Plan(job.plan.settings | forced)))
     if status:
         error = MylaunchError(f"The {folder.name} trial failed, so there is nothing to compare.")
         error.exit_status = status
         raise error
     return Trial.read(RunDirectory(folder))
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """stdout is for the verdict."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)

@@ -1,11 +1,14 @@
 """Turn the integration on in this process, and wind it up when the script has ended."""
 
+import atexit
 import os
+import socket
 import sys
 import sysconfig
 import warnings
 
 from ..config.plan import Plan
+from ..errors import Refusal
 from . import patches, ranks, session
 from .compile import cache
 
@@ -33,6 +36,22 @@ def _name_the_device() -> None:
     if "DS_ACCELERATOR" not in os.environ and not torch.accelerator.is_available():
         os.environ["DS_ACCELERATOR"] = "cpu"
         ranks.tell("torch finds no GPU, so the ranks run on the CPU")
+
+
+def activate_in_foreign_process(plan: Plan) -> None:
+    """For a notebook, or a rank of another launcher."""
+    if session.started():
+        if plan.settings != session.current().given:
+            raise Refusal("mylaunch is already on with another config. Start a new process.")
+        return
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    activate(plan)
+    # Python sets `last_value` when it ends on an exception.
+    atexit.register(lambda: finish(success=not hasattr(sys, "last_value")))
 
 
 def finish(*, success: bool) -> None:

@@ -50,6 +50,8 @@ class ScriptPlugin:
 @dataclass
 class Session:
     plan: Plan
+    # The plan's settings before the checks cleaned them.
+    given: Settings
     requests: Settings = field(default_factory=dict)
     plugins: list[ScriptPlugin] = field(default_factory=list)
     # The block, and the call that fixed it.
@@ -172,7 +174,7 @@ _current: Session | None = None
 
 def start(plan: Plan) -> None:
     global _current
-    _current = Session(plan)
+    _current = Session(plan, plan.settings)
 
 
 def started() -> bool:

@@ -37,6 +37,7 @@ def test_report(compared, capsys):
     assert report["ranks"][1]["steps"] == 4
     assert report["ranks"][0]["deepspeed"]["zero_optimization"]["stage"] == 3
     assert report["versions"]["torch"]
+    assert report["ranks"][0]["compile_seconds"] > 0
     assert (run / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -48,7 +49,8 @@ def test_report_of_a_killed_job(compared, capsys):
     assert main(["report", str(run)]) == 0
     text = capsys.readouterr().out
     assert "still running, or killed" in text and "steps 4," in text
-    assert "tuned: fused AdamW = True" in text
+    for choice in ("fused AdamW", "direct gloo transfers", "step on gradients in place"):
+        assert f"tuned: {choice} = True" in text
 
 
 def test_the_run_directory_holds_no_secret(compared):

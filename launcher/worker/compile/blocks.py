@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-Module = torch.nn.Module
+Module: TypeAlias = torch.nn.Module
 DEFAULT_MAX_LIVE_PARAMETERS = 1e9
 
 

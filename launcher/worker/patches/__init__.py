@@ -36,8 +36,7 @@ def _watch_modules(torch: ModuleType) -> None:
     for seam in declared():
         module = sys.modules.get(seam.module)
         # The package that is importing torch is only half there. It catches up when it is done.
-        half_there = module is not torch and getattr(module and module.__spec__, "_initializing", 0)
-        if not half_there:
+        if module is torch or not _half_there(module):
             wrapt.register_post_import_hook(seam.apply, seam.module)
 
 
@@ -47,8 +46,12 @@ def _catch_up(package: ModuleType) -> None:
         if seam.package == package.__name__:
             seam.require_module(package)
             module = sys.modules.get(seam.module)
-            if module is package or (module and not getattr(module.__spec__, "_initializing", 0)):
+            if module is package or (module and not _half_there(module)):
                 seam.apply(module)
+
+
+def _half_there(module: ModuleType | None) -> bool:
+    return module is not None and getattr(module.__spec__, "_initializing", False)
 
 
 def check_seams() -> list[tuple[str, str | None]]:

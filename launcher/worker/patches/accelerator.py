@@ -72,7 +72,7 @@ def _typed_accumulation(given: dict[str, Any]) -> Settings:
     plugin = given.get("gradient_accumulation_plugin")
     steps = plugin.num_steps if plugin else given.get("gradient_accumulation_steps")
     source = in_script("Accelerator(gradient_accumulation_steps=)")
-    typed = {} if steps is None else {ACCUMULATION: Setting(steps, source)}
+    typed: Settings = {} if steps is None else {ACCUMULATION: Setting(steps, source)}
     variable = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
     if os.environ.get(variable, "").isdigit():
         setting = Setting(int(os.environ[variable]), f"environment {variable}")

@@ -13,6 +13,9 @@ from .. import session
 from .seam import wraps
 
 OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
+# A gather has to break the graph. Reduces and releases can wait for the next gather, which saves
+# a break, and a new trace of all that follows, for every parameter.
+_postponed: list[tuple[Any, tuple[Any, ...]]] = []
 
 
 @wraps("deepspeed.runtime.engine", "compiled_autograd", "enabled", "kwargs")
@@ -24,19 +27,45 @@ def with_the_plugins_backend(original: Any, enabled: bool, kwargs: Any) -> Itera
         return
     # The hooks are breaks by design, so `fullgraph` cannot hold for the backward.
     compiler = torch.compile(**{**kwargs, "backend": fixed[0]["backend"], "fullgraph": False})
-    with torch._dynamo.compiled_autograd._enable(compiler):
+
+    def compile_backward(graph: Any) -> Any:
+        compiled = compiler(graph)
+
+        def backward(*args: Any) -> Any:
+            result = compiled(*args)
+            _run(lambda: None)  # what was postponed after the last gather
+            return result
+
+        return backward
+
+    _postponed.clear()
+    with torch._dynamo.compiled_autograd._enable(compile_backward):
         yield
 
 
 @wraps("deepspeed.utils.torch", "register_grad_hook", "param", "hook")
-def reduce_outside_the_graph(original: Any, param: Any, hook: Any) -> Any:
-    return original(param, torch.compiler.disable(hook))
+def reduce_later(original: Any, param: Any, hook: Any) -> Any:
+    return original(param, lambda param: _soon(hook, param))
+
+
+@wraps(OFFLOAD, "DeepSpeedZeRoOffload.post_sub_module_backward_function")
+def release_later(original: Any, *args: Any) -> None:
+    _soon(original, *args)
+
+
+def _soon(hook: Any, *args: Any) -> None:
+    if torch.compiler.is_compiling():
+        _postponed.append((hook, args))
+    else:
+        _run(hook, *args)
 
 
 @wraps(OFFLOAD, "DeepSpeedZeRoOffload.pre_sub_module_backward_function")
-@wraps(OFFLOAD, "DeepSpeedZeRoOffload.post_sub_module_backward_function")
 @wraps("deepspeed.runtime.engine", "DeepSpeedEngine._backward_prologue")
 @wraps("deepspeed.runtime.engine", "DeepSpeedEngine._backward_post_hook")
 @torch._disable_dynamo
-def outside_the_graph(original: Any, *args: Any) -> Any:
-    return original(*args)
+def _run(hook: Any, *args: Any) -> Any:
+    while _postponed:
+        earlier, its_args = _postponed.pop(0)
+        earlier(*its_args)
+    return hook(*args)

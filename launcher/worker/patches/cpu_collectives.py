@@ -33,11 +33,11 @@ def direct_gather(original: Any, init: Any, parameter: Any) -> None:
 
 def _gather(upstream: Any, parameters: Any, safe_mode: bool = False, quantize: bool = False) -> Any:
     parameters = sorted(parameters, key=lambda parameter: parameter.ds_id)
-    groups = {parameter.ds_process_group for parameter in parameters}
-    plain = len(groups) == 1 and not safe_mode and not quantize
-    plain = plain and all(p.ds_tensor.dtype == p.dtype for p in parameters)
-    if plain and gloo.suits(*groups, [parameter.ds_tensor for parameter in parameters]):
-        return gloo.Gather(parameters, *groups)
+    group = parameters[0].ds_process_group if parameters else None
+    alike = all(p.ds_process_group is group and p.ds_tensor.dtype == p.dtype for p in parameters)
+    plain = group is not None and alike and not safe_mode and not quantize
+    if plain and gloo.suits(group, [parameter.ds_tensor for parameter in parameters]):
+        return gloo.Gather(parameters, group)
     return upstream(parameters, safe_mode=safe_mode, quantize=quantize)
 
 

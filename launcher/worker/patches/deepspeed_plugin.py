@@ -29,7 +29,7 @@ KEYS_OF_ARGUMENTS = {
 def with_resolved_config(original: Any, plugin: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, plugin, *args, **kwargs)
     given, current = call.arguments, session.current()
-    holder = given.get("hf_ds_config")
+    holder: Any = given.get("hf_ds_config")
     own = None if holder == "none" else getattr(holder, "config", holder)
     settings = current.read_config(own, "DeepSpeedPlugin(hf_ds_config=)")
     settings = session.merged(settings, _typed(given))

@@ -27,7 +27,7 @@ def refuse_placeholders(original: Any, *args: Any, **kwargs: Any) -> Any:
     if engines() and not calling_module().startswith("deepspeed"):
         empty = list(_empty_entries(saved, ""))
         # The newest that trains comes first: a reference model has the same names.
-        likeliest = sorted(reversed(engines()), key=lambda engine: engine.basic_optimizer is None)
+        likeliest = sorted(engines(), key=lambda engine: engine.basic_optimizer is not None)[::-1]
         for engine in likeliest if empty else ():
             names = [n for n, p in engine.module.named_parameters() if getattr(p, "ds_numel", 0)]
             if any(_may_be(entry, name) for entry in empty for name in names):

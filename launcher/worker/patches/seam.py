@@ -15,7 +15,7 @@ from ...errors import Refusal
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # For maintainers: names of patches to leave out, to see whether their tests still need them.
-LEAVE_OUT = "MYLAUNCH_WITHOUT_PATCHES"
+LEAVE_OUT = "WITHOUT_MYLAUNCH_PATCHES"
 
 
 @dataclass

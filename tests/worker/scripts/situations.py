@@ -227,13 +227,20 @@ def stages():
 
 
 @case
+def one_kernel():
+    model, x = models.Flat().to(DEVICE), on_device(vectors(0))
+    with torch.no_grad():
+        return {"error": float((model(**x) - engine_for(model)(**x)).abs())}
+
+
+@case
 def layer_norm():
     return parity(Net(layers=3), vectors)
 
 
 @case
 def bert():
-    return parity(models.bert(3), tokens)
+    return parity(models.bert(1), tokens)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes for pytest-xdist. The rank tests compute; the launcher's tests mostly wait."""
+    for item in items:
+        lane = "ranks" if item.nodeid.startswith("tests/worker/") else "launcher"
+        item.add_marker(pytest.mark.xdist_group(lane))
