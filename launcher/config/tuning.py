@@ -24,6 +24,9 @@ class Tuning(BaseModel):
         description="On CPU ranks, send shards straight to their place, and skip the build of "
         "DeepSpeed's shared-memory op.",
     )
+    allocator: bool = Field(
+        True, description="On CPU ranks, keep freed memory for the next step, as on a GPU."
+    )
     skip_kv_cache: bool = Field(
         True,
         description="Build no key-value cache in a call that has `labels` and asks for no cache.",

@@ -16,8 +16,8 @@ from .compile.blocks import find_blocks
 from .compile.engine import compile_engine
 from .recording import recorder
 from .resolve import Resolved
+from .tuning import allocator, sizes
 from .tuning import optimizer as optimizer_tuning
-from .tuning import sizes
 
 _engine_numbers = itertools.count()
 
@@ -49,6 +49,8 @@ def build(arguments: dict[str, Any], config: Any, initialize: Callable[[], Any])
     engine = result[0]
     if by_block:
         sharding.attach(blocks.values())
+    if tuning.allocator and ranks.device_type() == "cpu":
+        allocator.keep_freed_memory()
     recorder.engine_built(engine)
     compile_engine(engine, blocks)
     return result

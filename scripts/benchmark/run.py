@@ -25,6 +25,8 @@ CONTENDERS = ["stock-eager", "stock-compile", "mylaunch-eager", "mylaunch", "fsd
 # ZeRO-3 records its order of modules in the first step and begins to prefetch in the second.
 # DeepCompile recompiles once more, after five.
 WARM_UP_STEPS = {"deepcompile": 7}
+# What `tuning.allocator` does. It helps plain torch as much, so the peer and the floor get it too.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def native_bf16() -> bool:
@@ -67,6 +69,8 @@ def run_once(
         "TMPDIR": str(folder / contender),  # where Inductor keeps its precompiled headers
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
+    if contender in ("fsdp2", "floor"):
+        environment |= KEEP_FREED_MEMORY
     (folder / contender).mkdir(exist_ok=True)
     done = subprocess.run(
         [*map(str, command), *["--profile"] * args.profile],

@@ -5,6 +5,7 @@ from tests.worker.jobs import RELEASING, launch
 COMPILED = {"dynamo": {"backend": "aot_eager"}, "deepspeed": {"zero_optimization": RELEASING}}
 SITUATIONS = [
     "init_leaves_torch_alone",
+    "class_defined_inside_init",
     "nested_from_pretrained",
     "compiled_call_inside_init",
     "linear_function",

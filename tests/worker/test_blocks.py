@@ -58,7 +58,9 @@ def test_a_model_too_large_to_gather_whole_is_not_one_block():
 
 def test_stages_of_different_width_are_looked_into():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[2, 3])
-    assert len([name for name in names(transformers.ResNetModel(config)) if "stages" in name]) == 5
+    found = names(transformers.ResNetModel(config))
+    assert {"encoder.stages.1.layers.1", "encoder.stages.1.layers.2"} <= set(found)
+    assert "encoder.stages.0.layers.0.layer.0" in found
 
 
 def test_optional_parts():

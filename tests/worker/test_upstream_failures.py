@@ -19,7 +19,7 @@ def test_compiled_autograd(tmp_path):
         "deepspeed": {"zero_optimization": RELEASING},
     }
     # Inductor, which DeepSpeed would pick for the backward, cannot work without a compiler.
-    job = launch(tmp_path, config, "situations.py", "layer_norm", "bert", env={"CXX": "/absent"})
+    job = launch(tmp_path, config, "situations.py", "layer_norm", "bert", env={"CXX": "false"})
     for name in ("layer_norm", "bert"):
         assert job.case(name)["error"] < 1e-3
         assert job.case(name)["backward_captures"] >= 1
@@ -57,6 +57,12 @@ def test_compiled_call_inside_an_open_init(situations):
 def test_torch_is_as_it_was_after_an_exception(situations):
     result = situations.case("init_leaves_torch_alone")
     assert result["same"] and result["later_is_whole"]
+
+
+def test_a_class_defined_inside_init_keeps_its_decorator(situations):
+    result = situations.case("class_defined_inside_init")
+    assert result["decorated"] == [True, True, True]
+    assert result["sharded"] == [True, False, True]
 
 
 def test_deepcompile_is_refused_before_the_model_is_built(situations):

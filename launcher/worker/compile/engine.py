@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import Refusal
 from .. import ranks, session
 from ..recording import recorder
-from . import kv_cache
+from . import cuda_graphs, kv_cache
 from .blocks import Module
 from .forward import compile_blocks
 
@@ -75,6 +75,9 @@ def bring_up_to_date(engine: Any, schedule: Any = None) -> None:
         )
     state.options = options
     _configure_dynamo()
+    whole_and_in_place = not (state.block_names or engine.zero_optimization_partition_weights())
+    if not whole_and_in_place and ranks.device_type() == "cuda":
+        options = cuda_graphs.left_out(options)
     keywords = {name: value for name, value in options.items() if name != "backend"}
     if state.block_names:
         what = _compile_blocks(engine, state.block_names, options)

@@ -1,10 +1,12 @@
 """An open `zero.Init` breaks compiled calls, and outlives its exit (DeepSpeed 0.20, issue 3202).
 
 It wraps the constructor of every Module class, dynamo's own too. It leaves its linear function
-in torch after the last exit. And transformers does not see an Init that the script opened.
+in torch after the last exit, and strips a class that was defined meanwhile of its decorators'
+work. And transformers does not see an Init that the script opened.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +60,32 @@ def leave(original: Any, init: Any, *exception: Any) -> Any:
             torch.nn.functional.linear = outer.linear_before
         outer.transformers_config = None
     return result
+
+
+@wraps(PARTITION, f"{CONTEXT}.patch_init_and_builtins")
+def watch_new_classes(original: Any, init: Any) -> None:
+    original(init)
+    init.new_classes = []
+    upstream = vars(torch.nn.Module)["__init_subclass__"].__func__
+
+    def init_subclass(cls: Any, **_: Any) -> None:
+        init.new_classes.append(cls)
+        if plain := vars(cls).get("__init__"):
+            upstream(cls)
+            sharding = cls.__init__
+            # A decorator may wrap this one, and then it cannot be taken off again.
+            cls.__init__ = functools.wraps(plain)(
+                lambda *args, **kwargs: (sharding if init.patched else plain)(*args, **kwargs)
+            )
+
+    torch.nn.Module.__init_subclass__ = classmethod(init_subclass)
+
+
+@wraps(PARTITION, f"{CONTEXT}.unpatch_init_and_builtins")
+def keep_new_classes(original: Any, init: Any) -> None:
+    for cls in vars(init).pop("new_classes", ()):
+        cls._old_init = cls.__init__  # what DeepSpeed puts back
+    original(init)
 
 
 def _tell_transformers(config: dict[str, Any] | None) -> Any:

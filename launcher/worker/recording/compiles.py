@@ -65,7 +65,8 @@ def describe(record: Record) -> None:
     placed = {reason for reason, _ in breaks}
     breaks |= {(r, "") for r in map(_first_line, counters["graph_break"]) if r not in placed}
     record.break_reasons = [Reason(text=t, place=p) for t, p in sorted(breaks)[:MOST_REASONS]]
-    recompiles = [metric for metric in utils.get_compilation_metrics() if metric.recompile_reason]
+    # One that the limit stopped has a reason too, but no code.
+    recompiles = [m for m in utils.get_compilation_metrics() if m.recompile_reason and m.co_name]
     record.recompiles = len(recompiles)
     record.recompile_reasons = [_recompile(metric) for metric in recompiles[:MOST_REASONS]]
 

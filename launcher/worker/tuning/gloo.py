@@ -10,63 +10,94 @@ import torch
 
 # Each rank talks to every other, which does not scale as gloo's rings do.
 MOST_RANKS = 8
+# Parts with fewer elements travel together: a message costs more than a copy of them.
+SMALL = 32_768
 GATHER_TAG, REDUCE_TAG = 0x6D01, 0x6D02
 
 
 def suits(group: Any, tensors: list[torch.Tensor]) -> bool:
     return (
         1 < group.size() <= MOST_RANKS
-        and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+        and all(t.is_cpu and t.is_contiguous() and t.dtype == tensors[0].dtype for t in tensors)
         and torch.distributed.get_backend(group) == "gloo"
     )
 
 
-def _peers(group: Any) -> list[int]:
-    return [peer for peer in range(group.size()) if peer != group.rank()]
+class Transfers:
+    """Sends and receives under way. A receiver lists its parts as the sender does."""
+
+    def __init__(self, group: Any, tag: int) -> None:
+        self.group, self.tag = group, tag
+        self.peers = [peer for peer in range(group.size()) if peer != group.rank()]
+        self._pending: list[Any] = []
+        self._to_unpack: list[tuple[list[torch.Tensor], torch.Tensor]] = []
+
+    def send(self, parts: list[torch.Tensor], peer: int) -> None:
+        small, large = _by_size(parts)
+        for message in [torch.cat(small), *large] if small else large:
+            self._pending.append(self.group.send([message], peer, self.tag))
+
+    def receive(self, parts: list[torch.Tensor], peer: int) -> None:
+        small, messages = _by_size(parts)
+        if small:
+            messages.insert(0, small[0].new_empty(sum(part.numel() for part in small)))
+            self._to_unpack.append((small, messages[0]))
+        for message in messages:
+            self._pending.append(self.group.recv([message], peer, self.tag))
+
+    def finish(self) -> None:
+        for transfer in self._pending:
+            transfer.wait()
+        for parts, packed in self._to_unpack:
+            torch._foreach_copy_(parts, packed.split([part.numel() for part in parts]))
+        self._pending, self._to_unpack = [], []
+
+
+def _by_size(parts: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    return [p for p in parts if 0 < p.numel() < SMALL], [p for p in parts if p.numel() >= SMALL]
 
 
 class Gather:
     """Has the interface of DeepSpeed's all-gather handles."""
 
     def __init__(self, parameters: list[Any], group: Any) -> None:
-        self.transfers, self.gathered = [], []
+        shards = [parameter.ds_tensor.detach() for parameter in parameters]
+        wholes = [shard.new_empty((group.size(), shard.numel())) for shard in shards]
+        places = list(zip(*(whole.unbind() for whole in wholes), strict=True))
+        self.transfers = Transfers(group, GATHER_TAG)
+        for peer in self.transfers.peers:
+            self.transfers.receive(list(places[peer]), peer)
+            self.transfers.send(shards, peer)
+        torch._foreach_copy_(places[group.rank()], shards)
         for parameter in parameters:
-            shard = parameter.ds_tensor.detach()
-            whole = shard.new_empty((group.size(), shard.numel()))
-            for peer in _peers(group):
-                self.transfers.append(group.recv([whole[peer]], peer, GATHER_TAG))
-                self.transfers.append(group.send([shard], peer, GATHER_TAG))
-            whole[group.rank()].copy_(shard)
             parameter.ds_status = type(parameter.ds_status).INFLIGHT
-            self.gathered.append((parameter, whole))
+        self.gathered = list(zip(parameters, wholes, strict=True))
 
     def wait(self, **_: Any) -> None:
-        for transfer in self.transfers:
-            transfer.wait()
+        self.transfers.finish()
         for parameter, whole in self.gathered:
-            parameter.data = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+            padded = whole.numel() > parameter.ds_numel
+            weights = whole.view(-1)[: parameter.ds_numel] if padded else whole
+            parameter.data = weights.view(parameter.ds_shape)
             parameter.ds_status = type(parameter.ds_status).AVAILABLE
-        self.transfers, self.gathered = [], []
+        self.gathered = []
 
 
 def average_and_scatter(gradients: list[torch.Tensor], group: Any) -> list[torch.Tensor]:
     """This rank's part of the mean of each gradient. The last parts may be short or empty."""
-    ranks = group.size()
-    transfers, sums = [], []
-    for gradient in gradients:
-        flat, length = gradient.view(-1), -(-gradient.numel() // ranks)
-        parts = [flat[rank * length : (rank + 1) * length] for rank in range(ranks)]
-        own = parts[group.rank()]
-        theirs = [torch.empty_like(own) for _ in range(ranks - 1)]
-        for peer, buffer in zip(_peers(group), theirs, strict=True):
-            if own.numel():
-                transfers.append(group.recv([buffer], peer, REDUCE_TAG))
-            if parts[peer].numel():
-                transfers.append(group.send([parts[peer]], peer, REDUCE_TAG))
-        sums.append((own, theirs))
-    for transfer in transfers:
-        transfer.wait()
-    for own, theirs in sums:
-        for count, other in enumerate(theirs, start=2):
-            own.lerp_(other, 1 / count)  # a running mean: one pass, and no overflow in fp16
-    return [own for own, _ in sums]
+    parts = list(zip(*(_split(g.view(-1), group.size()) for g in gradients), strict=True))
+    own = list(parts[group.rank()])
+    transfers = Transfers(group, REDUCE_TAG)
+    received = [[torch.empty_like(part) for part in own] for _ in transfers.peers]
+    for peer, theirs in zip(transfers.peers, received, strict=True):
+        transfers.receive(theirs, peer)
+        transfers.send(list(parts[peer]), peer)
+    transfers.finish()
+    for count, theirs in enumerate(received, start=2):
+        torch._foreach_lerp_(own, theirs, 1 / count)  # a running mean: no overflow in fp16
+    return own
+
+
+def _split(flat: torch.Tensor, ranks: int) -> tuple[torch.Tensor, ...]:
+    length = -(-flat.numel() // ranks)
+    return flat.tensor_split([rank * length for rank in range(1, ranks)])

@@ -46,7 +46,7 @@ def test_it_skips_a_cut_off_checkpoint_and_saves_on_preemption(start):
     job = start(recipe + TRAINING, "--set", "deepspeed.zero_optimization.stage=3", max_restarts=1)
     job.until_marked("ready-0", "ready-1")
     job.process.send_signal(signal.SIGUSR1)
-    job.ends_with(0)
+    job.ends_with(128 + signal.SIGUSR1)
     rows = [json.loads(line[5:]) for line in job.stdout.splitlines() if line.startswith("LOSS")]
     losses = {(attempt, step): loss for attempt, step, loss in rows}
     assert list(losses) == [(0, 1), (0, 2), (0, 3), (0, 4), (1, 3)]

@@ -253,7 +253,7 @@ def reasons():
     engine = engine_for(models.Net(block=Breaks, layers=2))
     torch._dynamo.config.recompile_limit = 2
     for x in torch.zeros(4, 15), torch.zeros(5, 15), torch.zeros(2, 2, 15), torch.zeros(1, 15):
-        engine(x)
+        engine(x.requires_grad_())
     recorder = LAUNCHER.worker.recording.recorder
     recorder.write()
     return recorder.record.model_dump(exclude={"graphs", "breaks"})

@@ -44,6 +44,33 @@ def init_leaves_torch_alone():
     return {"same": torch_as_it_is() == before, "later_is_whole": Net().head.weight.dim() == 2}
 
 
+@case
+def class_defined_inside_init():
+    """As transformers' models are, when the first use of one imports it."""
+
+    def decorate(cls):
+        inner = cls.__init__
+        cls.__init__ = lambda self: inner(self) or setattr(self, "decorated", True)
+        return cls
+
+    with deepspeed.zero.Init():
+
+        @decorate
+        class Late(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(4))
+
+        made = [Late()]
+    made.append(Late())
+    with deepspeed.zero.Init():
+        made.append(Late())
+    return {
+        "decorated": [hasattr(module, "decorated") for module in made],
+        "sharded": [hasattr(module.weight, "ds_id") for module in made],
+    }
+
+
 def train(engine, batch, steps=2):
     losses = []
     for _ in range(steps):

@@ -56,6 +56,7 @@ def with_trainer(args):
     arguments = transformers.TrainingArguments(
         "trainer",
         per_device_train_batch_size=BATCH,
+        per_device_eval_batch_size=BATCH,
         max_steps=STEPS,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
