@@ -1,4 +1,8 @@
+import gc
+
 import pytest
+
+gc.set_threshold(300_000, 50, 50)  # see site/sitecustomize.py
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,13 +7,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MYLAUNCH = [sys.executable, str(ROOT / "scripts" / "mylaunch")]
+# The second spares Inductor a trial build for each of the CPU's instruction sets.
+QUICKER = {"PYTHONPATH": ROOT / "tests/site", "TORCHINDUCTOR_VEC_ISA_OK": 1}
 
 
 def environment(**extra):
     """The caller's environment, less what would change a job's settings, and offline."""
-    foreign = ("ACCELERATE_", "SLURM_", "MYLAUNCH_", "TORCHELASTIC_")
+    foreign = ("ACCELERATE_", "SLURM_", "MYLAUNCH_", "TORCHELASTIC_", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-    return {**kept, "HF_HUB_OFFLINE": "1", **{name: str(value) for name, value in extra.items()}}
+    ours = {"HF_HUB_OFFLINE": 1, **QUICKER, **extra}
+    return kept | {name: str(value) for name, value in ours.items()}
 
 
 def mylaunch(*arguments, cwd, env=None, timeout=400):

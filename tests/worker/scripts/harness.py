@@ -37,6 +37,7 @@ def run_cases():
         results[name]["seconds"] = time.time() - began
         write_results(results)
         gc.collect()
+        gc.freeze()  # or each collection walks all of the libraries again
 
 
 def write_results(results):
