@@ -42,6 +42,7 @@ def accelerate_script(workload: Workload, args: argparse.Namespace) -> Step:
 def stock(workload: Workload, args: argparse.Namespace) -> Step:
     """DeepSpeed alone, with the sizes that accelerate and the Trainer put in for `auto`."""
     import deepspeed
+    import torch._dynamo  # its first import fails inside an open Init
 
     hidden = workload.config["hidden_size"]
     config = {

@@ -54,6 +54,12 @@ def test_compiled_call_inside_an_open_init(situations):
     assert result["graphs"] >= 3
 
 
+def test_dynamo_is_first_needed_inside_an_open_init(tmp_path):
+    config = {"launch": {"nproc_per_node": 1}, "deepspeed": {"zero_optimization": RELEASING}}
+    job = launch(tmp_path, config, "first_import.py")
+    assert job.stdout == "LlamaForCausalLM\n", job.stderr
+
+
 def test_torch_is_as_it_was_after_an_exception(situations):
     result = situations.case("init_leaves_torch_alone")
     assert result["same"] and result["later_is_whole"]

@@ -7,6 +7,7 @@ work. And transformers does not see an Init that the script opened.
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,8 @@ def init_suspended() -> Iterator[None]:
 def enter(original: Any, init: Any) -> Any:
     outer = _open_init()
     if init.enabled and outer is None:
+        # Optimizers and transformers import it on first use, which fails on Init's tensor wrappers.
+        importlib.import_module("torch._dynamo")
         init.linear_before = torch.nn.functional.linear
         init.transformers_config = _tell_transformers(getattr(init, "resolved_config", None))
     elif init.enabled and init.dtype != outer.dtype:
