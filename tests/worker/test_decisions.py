@@ -108,6 +108,11 @@ def test_tuning(decisions):
     assert ("reduce_bucket_size" in off["zero"], off["leaf"], off["fused"]) == (False, False, None)
 
 
+def test_only_the_best_instruction_set_is_tried(decisions):
+    result = decisions.case("instruction_sets")
+    assert result["ours"] == result["upstream"][:1]
+
+
 def test_a_bare_init_takes_the_configs_dtype(decisions):
     assert decisions.case("bare_init_takes_the_dtype")["dtype"] == "torch.bfloat16"
 

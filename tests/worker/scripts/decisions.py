@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import inspect
 import json
 import multiprocessing
 import os
@@ -205,6 +206,15 @@ def tuning_off():
         "leaf": leaf,
         **engine.optimizer.param_groups[0],
     }
+
+
+@case
+def instruction_sets():
+    from torch._inductor import cpu_vec_isa as isa
+
+    isa.VecISA.check_build = lambda self, code: True
+    ours, upstream = isa.valid_vec_isa_list(), inspect.unwrap(isa.valid_vec_isa_list)()
+    return {"ours": list(map(str, ours)), "upstream": list(map(str, upstream))}
 
 
 @case
