@@ -43,6 +43,7 @@ def stock(workload: Workload, args: argparse.Namespace) -> Step:
     """DeepSpeed alone, with the sizes that accelerate and the Trainer put in for `auto`."""
     import deepspeed
     import torch._dynamo  # its first import fails inside an open Init
+    from transformers.integrations import HfDeepSpeedConfig
 
     hidden = workload.config["hidden_size"]
     config = {
@@ -58,8 +59,9 @@ def stock(workload: Workload, args: argparse.Namespace) -> Step:
         },
     }
     deepspeed.init_distributed()
-    with deepspeed.zero.Init(config_dict_or_path=config):
-        model = workload.build()
+    sharded = HfDeepSpeedConfig(config)  # while it lives, transformers builds inside zero.Init
+    model = workload.build()
+    del sharded
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if args.contender != "stock-eager":
