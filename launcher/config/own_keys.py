@@ -94,7 +94,7 @@ def _known(key: Key, setting: Setting, findings: Findings) -> Settings:
         return {key: Setting(value, setting.source, setting.forced)}
     advice = expectation(adapter(key).json_schema(), as_text(setting))
     if key == ("dynamo", "backend") and "Did you mean" not in advice:
-        advice += " For a backend that your script registers, call torch.compile in the script."
+        advice += " accelerate cannot hold a backend that a script registers."
     findings.refuse(key, setting, advice)
     return {}
 
