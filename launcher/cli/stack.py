@@ -45,7 +45,10 @@ def world_size(plan: Plan) -> int | None:
 
 def resolve_plan(plan: Plan, *, device: str | None = None) -> tuple[Resolved, list[str]]:
     """What a rank resolves before the script's first line, and the warnings that it prints."""
-    ranks = world_size(plan)
+    return resolve_for(plan, world_size(plan), device)
+
+
+def resolve_for(plan: Plan, ranks: int | None, device: str | None) -> tuple[Resolved, list[str]]:
     with clean_stdout():
         settings, warnings = check(plan.settings, world_size=ranks, device=device)
         return resolve(settings), warnings

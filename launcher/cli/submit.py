@@ -18,14 +18,9 @@ def main(argv: list[str]) -> int:
     submission = queue.prepare(job)
     # Half a minute here is cheaper than a typo found after a day in the queue.
     if any(key[0] in ("deepspeed", "dynamo") for key in job.plan.settings):
-        from ..worker.checks import check
-        from ..worker.resolve import resolve
-        from .stack import clean_stdout
+        from .stack import resolve_for
 
-        with clean_stdout():
-            ranks = submission.world_size
-            settings, warnings = check(job.plan.settings, world_size=ranks, device=None)
-            resolve(settings)
+        _, warnings = resolve_for(job.plan, submission.world_size, device=None)
         for warning in warnings:
             warn(warning)
     if args.dry_run:

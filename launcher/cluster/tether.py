@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from .agent.signals import HANDLED
+from .agent.signals import signals_to_handle
 
 HEARTBEAT_SECONDS = 2
 SILENCE_SECONDS = 30
@@ -50,9 +50,7 @@ class Sender:
 
 @contextlib.contextmanager
 def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    # Under nohup, SIGHUP stays ignored.
-    ignored = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    numbers = [number for number in HANDLED if not (ignored and number == signal.SIGHUP)]
+    numbers = signals_to_handle()
     before = {number: signal.signal(number, lambda n, _: handle(n)) for number in numbers}
     try:
         yield

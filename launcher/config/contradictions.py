@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .findings import Findings, show
-from .settings import Key, Settings, below, dotted
+from .settings import Key, Settings, below, dotted, explicit
 
 _PRECISION = ("mixed_precision",)
 _SWITCHES = {
@@ -40,7 +40,7 @@ def settle(settings: Settings, findings: Findings) -> Settings:
 
 def _contradictions(settings: Settings) -> Iterator[tuple[Key, Key, str]]:
     def value(*key: str) -> Any:
-        return settings[key].value if key in settings and settings[key].explicit else None
+        return explicit(settings, key)
 
     fp16 = ("deepspeed", "fp16", "enabled")
     for key, precision in _SWITCHES.items():

@@ -36,6 +36,12 @@ def dotted(key: Key) -> str:
     return ".".join(key)
 
 
+def explicit(settings: Settings, key: Key) -> Any:
+    """The value that somebody typed for `key`, or None."""
+    setting = settings.get(key)
+    return setting.value if setting and setting.explicit else None
+
+
 def below(settings: Settings, *prefix: str) -> Settings:
     """The settings at and under `prefix`, with their whole keys."""
     return {key: setting for key, setting in settings.items() if key[: len(prefix)] == prefix}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.contradictions import settle
 from ..config.findings import Findings
-from ..config.settings import AUTO, Key, Setting, Settings, dotted, merge, nest
+from ..config.settings import AUTO, Key, Setting, Settings, dotted, explicit, merge, nest
 from ..errors import Refusal
 from . import autos
 
@@ -50,12 +50,6 @@ class Resolved:
 def compile_block(plugin: Any) -> dict[str, Any]:
     backend = plugin.to_dict()["backend"]
     return {"enabled": backend != "no" and not plugin.disable, "backend": backend}
-
-
-def explicit(settings: Settings, key: Key) -> Any:
-    """The value that somebody typed for `key`, or None."""
-    setting = settings.get(key)
-    return setting.value if setting and setting.explicit else None
 
 
 def resolve(settings: Settings) -> Resolved:

@@ -8,12 +8,12 @@ from typing import Any
 from ..config.deepspeed import script_settings
 from ..config.environment import VARIABLES, environment_settings
 from ..config.plan import Plan
-from ..config.settings import Setting, Settings, flatten, merge
+from ..config.settings import Setting, Settings, explicit, flatten, merge
 from ..errors import Refusal
 from . import autos, ranks
 from .checks import check
 from .origin import in_script
-from .resolve import BACKEND, ENABLED, Resolved, explicit, resolve
+from .resolve import BACKEND, ENABLED, Resolved, resolve
 
 
 def dynamo_settings(values: dict[str, Any], source: str) -> Settings:

@@ -1,10 +1,9 @@
 """The compile settings against the installed torch, and DeepCompile against what it can do."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ...config.findings import Findings, nearest
-from ...config.settings import Key, Settings, below, dotted
+from ...config.settings import Key, Settings, below, dotted, explicit
 
 _BACKEND = ("dynamo", "backend")
 _COMPILE = ("deepspeed", "compile")
@@ -13,19 +12,15 @@ _ZERO = ("deepspeed", "zero_optimization")
 
 
 def check_compile(settings: Settings, device: str | None, findings: Findings) -> None:
-    backend = _value(settings, _BACKEND)
+    backend = explicit(settings, _BACKEND)
     if backend not in (None, "no"):
         _check_backend(settings, findings)
     if backend == "inductor":
         _check_inductor_options(settings, findings)
-    if _value(settings, _DEEPCOMPILE) is True:
+    if explicit(settings, _DEEPCOMPILE) is True:
         for key, advice in _deepcompile_limits(settings, device):
             other = "" if key == _DEEPCOMPILE else f"conflicts with {dotted(key)} {settings[key]}. "
             findings.refuse(_DEEPCOMPILE, settings[_DEEPCOMPILE], other + advice)
-
-
-def _value(settings: Settings, key: Key) -> Any:
-    return settings[key].value if key in settings and settings[key].explicit else None
 
 
 def _check_backend(settings: Settings, findings: Findings) -> None:
@@ -66,7 +61,7 @@ def _check_inductor_options(settings: Settings, findings: Findings) -> None:
 
 def _deepcompile_limits(settings: Settings, device: str | None) -> Iterator[tuple[Key, str]]:
     def on(*key: str) -> bool:
-        return _value(settings, key) is True
+        return explicit(settings, key) is True
 
     if device not in (None, "cuda"):
         yield (
@@ -74,11 +69,11 @@ def _deepcompile_limits(settings: Settings, device: str | None) -> Iterator[tupl
             f"DeepCompile needs CUDA, and this job runs on {device}. Use a CUDA node, or "
             "--set deepspeed.compile.deepcompile=false.",
         )
-    backend = _value(settings, _BACKEND)
+    backend = explicit(settings, _BACKEND)
     if backend not in (None, "no", "inductor", "eager"):
         yield _BACKEND, "DeepCompile takes inductor or eager."
-    passes = _value(settings, (*_COMPILE, "passes")) or []
-    if _value(settings, (*_ZERO, "stage")) == 0 and not {"autosp", "autotp"} & set(passes):
+    passes = explicit(settings, (*_COMPILE, "passes")) or []
+    if explicit(settings, (*_ZERO, "stage")) == 0 and not {"autosp", "autotp"} & set(passes):
         yield (*_ZERO, "stage"), "DeepCompile needs ZeRO stage 1, 2 or 3."
     if "autotp" in passes and len(set(passes)) > 1:
         yield (*_COMPILE, "passes"), "The autotp pass runs only on its own."
@@ -88,12 +83,12 @@ def _deepcompile_limits(settings: Settings, device: str | None) -> Iterator[tupl
         yield ("dynamo", "use_regional_compilation"), "DeepCompile takes the whole model: unset it."
     if on(*_COMPILE, "autoep_non_moe"):
         yield (*_COMPILE, "autoep_non_moe"), "Remove one."
-    if _value(settings, ("deepspeed", "managed_gradient_accumulation")) is False:
+    if explicit(settings, ("deepspeed", "managed_gradient_accumulation")) is False:
         yield ("deepspeed", "managed_gradient_accumulation"), "Remove one."
     targets = ("offload_parameters", "offload_opt_states", "offload_activation")
     offloads = [name for name in targets if on(*_COMPILE, name)]
     for name in offloads[1:]:
         yield (*_COMPILE, name), f"DeepCompile offloads one thing, and {offloads[0]} is on too."
     offload = (*_ZERO, "offload_optimizer", "device")
-    if on(*_COMPILE, "offload_opt_states") and _value(settings, offload) in ("cpu", "nvme"):
+    if on(*_COMPILE, "offload_opt_states") and explicit(settings, offload) in ("cpu", "nvme"):
         yield offload, "compile.offload_opt_states offloads the same state: remove one."

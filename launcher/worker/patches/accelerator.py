@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ...config.settings import AUTO, Setting, Settings, flatten
+from ...config.settings import AUTO, Setting, Settings, explicit, flatten
 from ...errors import Refusal
 from .. import ranks, session
 from ..compile import script_calls
 from ..origin import calling_module, in_script
-from ..resolve import PRECISION, explicit
+from ..resolve import PRECISION
 from ..tuning import sizes
 from .seam import bind, wraps
 

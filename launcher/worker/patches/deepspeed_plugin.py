@@ -6,10 +6,10 @@ It fills stage 2 and `steps_per_print` over that, and dies on any `auto` that it
 import copy
 from typing import Any
 
-from ...config.settings import AUTO, Setting, Settings
+from ...config.settings import AUTO, Setting, Settings, explicit
 from .. import autos, session
 from ..origin import in_script
-from ..resolve import STAGE, explicit
+from ..resolve import STAGE
 from .seam import bind, wraps
 
 DATACLASSES = "accelerate.utils.dataclasses"

@@ -9,11 +9,11 @@ import dataclasses
 import os
 from typing import Any
 
-from ...config.settings import Key, Setting, Settings
+from ...config.settings import Key, Setting, Settings, explicit
 from ...errors import Refusal
 from .. import ranks, session
 from ..origin import calling_module, in_script
-from ..resolve import ENABLED, PRECISION, explicit
+from ..resolve import ENABLED, PRECISION
 from ..tuning import sizes
 from .seam import replaces, wraps
 
