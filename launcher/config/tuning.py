@@ -19,10 +19,15 @@ class Tuning(BaseModel):
         description="Use torch's fused kernel for an Adam or AdamW that names no implementation, "
         "and step on ZeRO-3's gradients in place.",
     )
+    loss: bool = Field(
+        True,
+        description="With Inductor, also compile the loss of a transformers language model that "
+        "has a large vocabulary.",
+    )
     collectives: bool = Field(
         True,
-        description="On CPU ranks, send shards straight to their place, and skip the build of "
-        "DeepSpeed's shared-memory op.",
+        description="On CPU ranks, send shards straight to their place, reduce while the backward "
+        "goes on, and skip the build of DeepSpeed's shared-memory op.",
     )
     allocator: bool = Field(
         True, description="On CPU ranks, keep freed memory for the next step, as on a GPU."

@@ -25,6 +25,7 @@ TRAININGS = [
     "checkpointing_round_blocks",
     "accumulation_and_clipping",
     "clipping_large_weights",
+    "small_buckets",
     "adamw",
     "offload",
     "varying_lengths",

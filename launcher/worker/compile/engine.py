@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import Refusal
 from .. import ranks, session
 from ..recording import recorder
-from . import cuda_graphs, kv_cache
+from . import cuda_graphs, kv_cache, loss
 from .blocks import Module
 from .forward import compile_blocks
 
@@ -104,6 +104,8 @@ def _compile_blocks(engine: Any, names: list[str], options: dict[str, Any]) -> s
         else:
             ranks.warn(f"eager_blocks names {name}, but the blocks are {', '.join(classes)}.")
     compile_blocks({n: b for n, b in blocks.items() if type(b).__name__ not in eager}, options)
+    if session.current().plan.config.tuning.loss and classes.keys() - eager:
+        loss.compile_for(engine.module, options)
     if names == [""]:
         return f"the whole {next(iter(classes))} as one block, since no block repeats"
     what = ", ".join(f"{count} x {name}" for name, count in classes.items() if name not in eager)

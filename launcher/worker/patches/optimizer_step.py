@@ -1,6 +1,6 @@
 """ZeRO-3's step copies all gradients, though they lie in one buffer already (DeepSpeed 0.20).
 
-On a CPU it also copies them to float64 for their norm.
+It also copies each to float64 for its norm.
 """
 
 from typing import Any
@@ -40,15 +40,22 @@ def _as_one(parts: list[torch.Tensor]) -> torch.Tensor:
     return parts[0].as_strided((sum(part.numel() for part in parts),), (1,))
 
 
-@wraps(STAGE3, f"{OPTIMIZER}.get_grad_norm_direct", "gradients", "params")
-def norm_by_chunks(original: Any, optimizer: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-    if session.current().plan.config.tuning.optimizer:
-        gradients = [_chunk_norms(gradient) for gradient in gradients]
-    return original(optimizer, gradients, *args, **kwargs)
+@wraps(STAGE3, f"{OPTIMIZER}.get_grad_norm_direct", "gradients", "params", "norm_type")
+def norm_in_one_pass(
+    original: Any, optimizer: Any, gradients: Any, params: Any, norm_type: float = 2
+) -> Any:
+    # On other model-parallel ranks, DeepSpeed picks which gradients count.
+    all_count = optimizer.model_parallel_rank == 0
+    if session.current().plan.config.tuning.optimizer and all_count and norm_type == 2:
+        whole = [_as_one(gradients)] if _adjacent(gradients) else gradients
+        gradients = [torch.stack(_partial_norms(whole))]
+    return original(optimizer, gradients, params, norm_type)
 
 
-def _chunk_norms(gradient: torch.Tensor) -> torch.Tensor:
-    """A short vector with the same 2-norm. Chunks are small enough for a float32 sum."""
-    if not gradient.is_cpu or gradient.dtype != torch.float32 or gradient.numel() < NORM_CHUNK:
-        return gradient
-    return torch.stack([chunk.dot(chunk) for chunk in gradient.split(NORM_CHUNK)]).sqrt()
+def _partial_norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Numbers that have the same 2-norm. DeepSpeed sums them in float64."""
+    if not all(gradient.is_cpu for gradient in gradients):
+        return list(torch._foreach_norm(gradients, 2, dtype=torch.float32))
+    # A CPU adds in sequence, so its chunks have to be short for a float32 sum.
+    chunks = (chunk.float() for whole in gradients for chunk in whole.split(NORM_CHUNK))
+    return [chunk.dot(chunk).sqrt() for chunk in chunks]

@@ -83,19 +83,26 @@ class Gather:
         self.gathered = []
 
 
-def average_and_scatter(gradients: list[torch.Tensor], group: Any) -> list[torch.Tensor]:
-    """This rank's part of the mean of each gradient. The last parts may be short or empty."""
-    parts = list(zip(*(_split(g.view(-1), group.size()) for g in gradients), strict=True))
-    own = list(parts[group.rank()])
-    transfers = Transfers(group, REDUCE_TAG)
-    received = [[torch.empty_like(part) for part in own] for _ in transfers.peers]
-    for peer, theirs in zip(transfers.peers, received, strict=True):
-        transfers.receive(theirs, peer)
-        transfers.send(list(parts[peer]), peer)
-    transfers.finish()
-    for count, theirs in enumerate(received, start=2):
-        torch._foreach_lerp_(own, theirs, 1 / count)  # a running mean: no overflow in fp16
-    return own
+class Reduce:
+    """The mean of each gradient over the ranks, under way. It is written over the gradient."""
+
+    def __init__(self, gradients: list[torch.Tensor], group: Any) -> None:
+        parts = list(zip(*(_split(g.view(-1), group.size()) for g in gradients), strict=True))
+        self.own = list(parts[group.rank()])
+        self.transfers = Transfers(group, REDUCE_TAG)
+        self.received = [list(map(torch.empty_like, self.own)) for _ in self.transfers.peers]
+        for peer, theirs in zip(self.transfers.peers, self.received, strict=True):
+            self.transfers.receive(theirs, peer)
+            self.transfers.send(list(parts[peer]), peer)
+
+    @torch.no_grad()
+    def wait(self) -> list[torch.Tensor]:
+        """This rank's part of each mean. The last ranks' parts may be short or empty."""
+        self.transfers.finish()
+        for count, theirs in enumerate(self.received, start=2):
+            torch._foreach_lerp_(self.own, theirs, 1 / count)  # a running mean: no overflow in fp16
+        self.received = []
+        return self.own
 
 
 def _split(flat: torch.Tensor, ranks: int) -> tuple[torch.Tensor, ...]:

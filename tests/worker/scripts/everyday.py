@@ -162,6 +162,21 @@ def clipping_large_weights():
 
 
 @case
+def small_buckets():
+    """Many reduces are under way at once, and a block's weights get a second gradient meanwhile."""
+
+    def call(blocks, x):
+        for block in [*blocks, *reversed(blocks)]:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
+        return x
+
+    small = {"reduce_bucket_size": 500}
+    return parity(
+        Net(call, layers=3), vectors, zero_optimization=small, gradient_accumulation_steps=2
+    )
+
+
+@case
 def adamw():
     def optimizer(model):
         decayed = [p for p in model.parameters() if p.dim() > 1]

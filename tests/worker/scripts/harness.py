@@ -67,7 +67,7 @@ def whole(model):
 
 
 def distance(first, second):
-    return sum(float((first[k] - second[k]).square().sum()) for k in first) ** 0.5
+    return sum(float((first[k].cpu() - second[k].cpu()).square().sum()) for k in first) ** 0.5
 
 
 def on_device(batch):
