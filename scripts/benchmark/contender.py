@@ -82,10 +82,13 @@ def plain_torch(workload: Workload, args: argparse.Namespace) -> Step:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     dist.init_process_group("nccl" if ON_GPU else "gloo")
-    model = workload.build().to(DEVICE)
+    with DEVICE:
+        model = workload.build()
     blocks = model.get_submodule(workload.blocks)
     for block in blocks:
         block.forward = torch.compile(block.forward)
+    if model.config.vocab_size >= 10_000:  # as `tuning.loss` does
+        model.loss_function = torch.compile(model.loss_function)
     if args.contender == "fsdp2":
         policy = MixedPrecisionPolicy(torch.bfloat16 if args.dtype == "bf16" else None)
         mesh = init_device_mesh(DEVICE.type, (dist.get_world_size(),))

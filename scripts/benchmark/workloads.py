@@ -40,6 +40,15 @@ SMOLLM2_135M = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 MINILM_L6 = {
     "hidden_size": 384,
     "intermediate_size": 1536,
@@ -53,4 +62,6 @@ WORKLOADS = {
     "deep": small_llama(60),
     "encoder": Workload("BertForMaskedLM", MINILM_L6, 256, "bert.encoder.layer"),
     "shallow": small_llama(6),
+    # Enough work to keep a GPU busy. The others measure how fast Python can feed it.
+    "llama1b": Workload("LlamaForCausalLM", LLAMA_3_2_1B, 2048, "model.layers"),
 }

@@ -15,8 +15,8 @@ from .cpu_collectives import wanted
 from .optimizer_step import OPTIMIZER, STAGE3
 from .seam import wraps
 
-# Each holds a bucket of whole gradients.
-MOST_UNDER_WAY = 2
+# Whole gradients are held while under way: one bucket always, and more within both limits.
+MOST_BUCKETS, MOST_ELEMENTS = 4, 16_000_000
 # For each optimizer, oldest first.
 _under_way: "weakref.WeakKeyDictionary[Any, deque[Any]]" = weakref.WeakKeyDictionary()
 _finishing: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -50,7 +50,8 @@ def store_later(original: Any, optimizer: Any, parameters: list[Any], reduce: An
     for parameter in parameters:
         parameter.grad = None  # or a later gradient would be added to the one that is being sent
     _under_way.setdefault(optimizer, deque()).append((list(parameters), reduce))
-    return _store(optimizer, leave=MOST_UNDER_WAY)
+    fitting = MOST_ELEMENTS // max(optimizer.reduce_bucket_size, 1)
+    return _store(optimizer, leave=min(fitting, MOST_BUCKETS) or 1)
 
 
 @torch.no_grad()

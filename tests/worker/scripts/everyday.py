@@ -166,7 +166,8 @@ def small_buckets():
     """Many reduces are under way at once, and a block's weights get a second gradient meanwhile."""
 
     def call(blocks, x):
-        for block in [*blocks, *reversed(blocks)]:
+        x = x.clone().requires_grad_()  # or a reentrant checkpoint has no backward
+        for block in [blocks[0], *blocks, blocks[1]]:
             x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
         return x
 
