@@ -49,5 +49,5 @@ test-oldest:
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU, and torch finds none. Nothing was run.")'
-	$(BIN)/python -m pytest -m gpu tests/worker/test_gpu.py $(PYTEST)
+	$(BIN)/python -m pytest -m gpu -n 4 tests/worker/test_gpu.py $(PYTEST)
 	$(BIN)/python scripts/benchmark/run.py --workloads smollm2 --dtypes bf16 --rounds 1

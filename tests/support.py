@@ -12,11 +12,14 @@ QUICKER = {"PYTHONPATH": ROOT / "tests/site", "TORCHINDUCTOR_VEC_ISA_OK": 1}
 
 
 def environment(**extra):
-    """The caller's environment, less what would change a job's settings, and offline."""
+    """The caller's environment, less what would change a job's settings: offline, with no GPU.
+
+    A variable that is given as None is left out.
+    """
     foreign = ("ACCELERATE_", "SLURM_", "MYLAUNCH_", "TORCHELASTIC_", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-    ours = {"HF_HUB_OFFLINE": 1, **QUICKER, **extra}
-    return kept | {name: str(value) for name, value in ours.items()}
+    ours = {"HF_HUB_OFFLINE": 1, "CUDA_VISIBLE_DEVICES": "", **QUICKER, **extra}
+    return {name: str(value) for name, value in (kept | ours).items() if value is not None}
 
 
 def mylaunch(*arguments, cwd, env=None, timeout=400):

@@ -1,6 +1,7 @@
 """Launching the scripts in scripts/, and reading what their ranks found."""
 
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +34,8 @@ class Finished:
 
 def launch(folder, config, script, *arguments, flags=(), env=None):
     config = {"launch": {"nproc_per_node": 2, "timeout": 200}, **config}
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    command = ["--config", "config.yaml", "--run-dir", "run", *flags, SCRIPTS / script, *arguments]
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=folder, delete=False) as file:
+        yaml.safe_dump(config, file)
+    command = ["--config", file.name, "--run-dir", "run", *flags, SCRIPTS / script, *arguments]
     done = mylaunch(*command, cwd=folder, env=env)
     return Finished(folder, done.returncode, done.stdout, done.stderr)

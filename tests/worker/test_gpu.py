@@ -1,41 +1,106 @@
-"""Parity on CUDA, with one rank on each GPU. These have not run yet: see the README."""
+"""On CUDA: `make test-gpu`. Each test is one launch. None has run on a GPU yet: see the README."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.worker.jobs import RELEASING, launch
+from launcher.runs.cause import root_cause
+from launcher.runs.directory import RunDirectory
+from tests.worker.gpus import launch_on_gpus
+from tests.worker.jobs import INDUCTOR, RELEASING
+from tests.worker.test_everyday import TRAININGS
+from tests.worker.test_styles import DEEPSPEED, STYLES, check, llama  # noqa: F401
 
 pytestmark = pytest.mark.gpu
-ALL_GPUS = {"launch": {"timeout": 200}}
-CASES = ["llama_tied", "plain_module", "checkpointing", "adamw", "offload", "generate"]
 
 
-def run(folder, dynamo, script, *cases, **deepspeed):
+def run(folder, dynamo, script, *cases, ranks=2, **deepspeed):
     config = {"dynamo": dynamo, "deepspeed": {"zero_optimization": RELEASING, **deepspeed}}
-    return launch(folder, config | ALL_GPUS, script, *cases, env={"NVIDIA_TF32_OVERRIDE": 0})
+    return launch_on_gpus(folder, config, script, *cases, ranks=ranks)
 
 
-@pytest.mark.parametrize(
-    ("dynamo", "deepspeed", "cases"),
-    [
-        ({}, {}, CASES),
-        ({"mode": "reduce-overhead"}, {}, ["llama_tied"]),
-        ({}, {"compile": {"deepcompile": True}}, ["plain_module"]),
-    ],
-    ids=["inductor", "cuda-graphs", "deepcompile"],
-)
-def test_updates_equal_eager(tmp_path, dynamo, deepspeed, cases):
-    job = run(tmp_path, {"backend": "inductor", **dynamo}, "everyday.py", *cases, **deepspeed)
+def assert_equal_updates(job, cases):
     for name in cases:
-        assert job.case(name)["error"] < 1e-3
-        assert job.case(name)["graphs"] >= 1
+        assert job.case(name)["error"] < 1e-3, name
+        assert job.case(name)["graphs"] >= 1, name
+        assert job.case(name)["breaks"] == 0, name
 
 
-def test_deepcompile_without_an_optimizer(tmp_path):
-    block = {"deepcompile": True}
-    job = run(tmp_path, {"backend": "inductor"}, "everyday.py", "inference", compile=block)
+@pytest.mark.parametrize("half", [0, 1])
+def test_everyday_training_on_one_rank(tmp_path, half):
+    cases = TRAININGS[half::2]
+    job = run(tmp_path, {"backend": "aot_eager"}, "everyday.py", *cases, ranks=1)
+    assert_equal_updates(job, cases)
+
+
+def test_inductor_on_two_ranks(tmp_path):
+    cases = ["plain_module", "adamw", "accumulation_and_clipping", "offload", "llama_tied"]
+    cases += ["different_experts_on_each_rank", "checkpointing"]
+    job = run(tmp_path, {"backend": "inductor"}, "everyday.py", *cases, "bf16")
+    assert_equal_updates(job, cases)
+    assert job.case("bf16")["error"] < 0.1
+
+
+def test_tuning(tmp_path):
+    cases = ["packed_reduce", "large_vocabulary", "fp16"]
+    job = run(tmp_path, {"backend": "inductor"}, "tuned.py", *cases)
+    assert job.case("packed_reduce", rank=1)["lengths"] == [0, 7, 1, 12, 3]
+    assert_equal_updates(job, ["large_vocabulary"])
+    assert job.case("large_vocabulary")["graphs"] == 2
+    assert job.case("fp16")["error"] < 0.1
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_styles(tmp_path, llama, style):  # noqa: F811
+    config = {"dynamo": {"backend": "inductor"}, "deepspeed": DEEPSPEED}
+    check(launch_on_gpus(tmp_path, config, "styles.py", style, llama), llama, INDUCTOR)
+
+
+def test_a_mode_with_cuda_graphs_holds_without_them(tmp_path):
+    dynamo = {"backend": "inductor", "mode": "reduce-overhead"}
+    job = run(tmp_path, dynamo, "everyday.py", "llama_tied", "generate", ranks=1)
+    assert_equal_updates(job, ["llama_tied", "generate"])
+    assert "Compiling without the CUDA graphs" in job.stderr
+
+
+def test_cuda_graphs_on_a_whole_model(tmp_path):
+    dynamo = {"backend": "inductor", "mode": "reduce-overhead", "use_regional_compilation": False}
+    job = run(
+        tmp_path, dynamo, "everyday.py", "plain_module", ranks=1, zero_optimization={"stage": 2}
+    )
+    assert job.case("plain_module")["error"] < 1e-3
+    assert "without the CUDA graphs" not in job.stderr
+
+
+def test_deepcompile(tmp_path):
+    cases, block = ["plain_module", "inference"], {"deepcompile": True}
+    job = run(tmp_path, {"backend": "inductor"}, "everyday.py", *cases, ranks=1, compile=block)
+    assert_equal_updates(job, ["plain_module"])
     assert job.case("inference")["difference"] < 1e-4
 
 
+def test_stages_0_to_2(tmp_path):
+    job = launch_on_gpus(tmp_path, {"dynamo": {"backend": "aot_eager"}}, "situations.py", "stages")
+    assert max(job.case("stages")["errors"]) < 1e-3
+
+
 def test_saving(tmp_path):
-    job = run(tmp_path, {"backend": "no"}, "situations.py", "adapter")
-    assert job.case("adapter")["distance"] == 0
+    job = run(tmp_path, {"backend": "no"}, "situations.py", "saves", "adapter", "placeholders")
+    assert set(job.case("saves")["distances"].values()) == {0}
+    assert job.case("adapter")["distance"] == job.case("placeholders")["distance"] == 0
+
+
+def test_saving_alone_after_the_other_rank_has_ended(tmp_path):
+    job = run(tmp_path, {"backend": "no"}, "lone_save.py")
+    assert job.status == 0, job.stderr
+    found = load_file(tmp_path / "model/model.safetensors")
+    torch.testing.assert_close(found, torch.load(tmp_path / "expected.pt"), rtol=0, atol=0)
+
+
+def test_a_rank_that_stalls_is_named(tmp_path):
+    config = {"launch": {"timeout": 30, "grace": 1}, "deepspeed": {"zero_optimization": RELEASING}}
+    job = launch_on_gpus(tmp_path, config, "stalls.py")
+    assert job.status == 1, job.stderr
+    cause = root_cause(RunDirectory.open(tmp_path / "run"), None)
+    assert (cause.kind, cause.rank) == ("hang", 1), job.stderr
+    assert cause.location.endswith("in read_data")

@@ -4,11 +4,11 @@ import sys
 
 import models
 import torch
-from harness import RANK, engine_for, sgd, whole
+from harness import RANK, engine_for, on_device, sgd, whole
 
 model = models.llama(2)
 engine = engine_for(model, sgd(model))
-engine.backward(engine(**models.tokens(RANK)).loss)
+engine.backward(engine(**on_device(models.tokens(RANK))).loss)
 engine.step()
 expected = whole(model)
 if RANK == 0:

@@ -1,0 +1,36 @@
+"""Launching on CUDA. Two ranks talk through NCCL even where there is only one GPU."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.worker.jobs import launch
+
+# TF32, which accelerate turns on with compile, is too coarse for a comparison with eager.
+ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "NVIDIA_TF32_OVERRIDE": 0}
+
+
+def launch_on_gpus(folder, config, script, *arguments, ranks=2, env=None):
+    env = ON_GPU | (env or {})
+
+    def node(slots, *flags, **variables):
+        flags = ["--nproc-per-node", slots, *flags]
+        return launch(folder, config, script, *arguments, flags=flags, env=env | variables)
+
+    if ranks <= torch.cuda.device_count():
+        return node(ranks)
+
+    # NCCL refuses two ranks on one GPU of a host, so each is a node that names its own host.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--nnodes", ranks, "--rdzv-endpoint", f"127.0.0.1:{probe.getsockname()[1]}"]
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    with ThreadPoolExecutor(ranks) as pool:
+        nodes = [
+            pool.submit(node, 1, *meeting, "--node-rank", n, NCCL_HOSTID=f"node{n}", **loopback)
+            for n in range(ranks)
+        ]
+    first, *others = (started.result() for started in nodes)
+    first.stderr += "".join(other.stderr for other in others)
+    return first
