@@ -26,8 +26,9 @@ class Tuning(BaseModel):
     )
     collectives: bool = Field(
         True,
-        description="On CPU ranks, send shards straight to their place, reduce while the backward "
-        "goes on, and skip the build of DeepSpeed's shared-memory op.",
+        description="Pack each bucket of gradients in one call. On CPU ranks, send shards straight "
+        "to their place, reduce while the backward goes on, and skip the build of DeepSpeed's "
+        "shared-memory op.",
     )
     allocator: bool = Field(
         True, description="On CPU ranks, keep freed memory for the next step, as on a GPU."
