@@ -4,6 +4,7 @@ Eager, it keeps several float32 copies of the logits, which are the largest tens
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ def compile_for(model: Module, options: dict[str, Any]) -> None:
 
 def choose(model: Module, eager: Loss) -> Loss:
     options = _options.get(model, {})
-    known = getattr(eager, "__module__", None) == MODULE and eager.__name__ in NAMES
+    known = any(eager is getattr(sys.modules.get(MODULE), name, None) for name in NAMES)
     if not known or options.get("backend") != "inductor":
         return eager
 

@@ -1,5 +1,6 @@
 """What tuning changes in a step, each against the plain way."""
 
+import functools
 import inspect
 
 import deepspeed
@@ -53,7 +54,7 @@ def wrong_labels():
 @case
 def the_scripts_own_loss():
     model = wide_llama()
-    model.loss_function = own = lambda logits, labels, **_: logits.mean()
+    model.loss_function = own = functools.wraps(model.loss_function)(lambda logits: logits.mean())
     engine_for(model, sgd(model))
     return {"kept": model.loss_function is own}
 
