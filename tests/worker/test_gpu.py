@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from launcher.runs.cause import root_cause
 from launcher.runs.directory import RunDirectory
+from launcher.worker.compile.loss import CHECKS_LABELS
 from tests.worker.gpus import launch_on_gpus
 from tests.worker.jobs import INDUCTOR, RELEASING
 from tests.worker.test_everyday import TRAININGS
@@ -46,7 +47,7 @@ def test_tuning(tmp_path):
     job = run(tmp_path, {"backend": "inductor"}, "tuned.py", *cases)
     assert job.case("packed_reduce", rank=1)["lengths"] == [0, 7, 1, 12, 3]
     assert_equal_updates(job, ["large_vocabulary"])
-    assert job.case("large_vocabulary")["graphs"] == 2
+    assert job.case("large_vocabulary")["graphs"] == 1 + CHECKS_LABELS
     assert job.case("fp16")["error"] < 0.1
 
 

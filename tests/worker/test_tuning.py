@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from launcher.worker.compile.loss import CHECKS_LABELS
 from tests.worker.jobs import RELEASING, launch
 
 ZERO = {"deepspeed": {"zero_optimization": RELEASING}}
@@ -23,8 +24,8 @@ def compiled(tmp_path_factory):
 def test_a_large_vocabulary_gets_a_compiled_loss(compiled):
     result = compiled.case("large_vocabulary")
     assert result["error"] < 1e-3
-    assert (result["graphs"], result["breaks"]) == (2, 0)
-    assert choices(compiled)["compiled loss"]
+    assert (result["graphs"], result["breaks"]) == (1 + CHECKS_LABELS, 0)
+    assert ("compiled loss" in choices(compiled)) == CHECKS_LABELS
 
 
 def test_wrong_labels_are_still_an_error(compiled):
@@ -38,25 +39,25 @@ def test_a_loss_that_the_script_has_set_is_left_alone(compiled):
     assert compiled.case("the_scripts_own_loss")["kept"]
 
 
+def test_reduces_overlap_the_backward(everyday):
+    assert choices(everyday)["reduce during the backward"]
+    assert everyday.case("small_buckets")["error"] < 1e-3
+
+
 @pytest.fixture(scope="module")
-def eager(tmp_path_factory):
-    cases = ["uneven_shards", "walks"]
-    return launch(tmp_path_factory.mktemp("eager"), ZERO, "tuned.py", *cases)
-
-
-def test_reduces_overlap_the_backward(eager):
-    assert choices(eager)["reduce during the backward"]
-    assert eager.case("uneven_shards")["error"] < 1e-3
-
-
-def test_a_block_is_walked_once_a_step(eager):
-    assert len(eager.case("walks")["callers"]) == 1
-
-
-def test_the_path_of_many_ranks(tmp_path):
+def without_direct_transfers(tmp_path_factory):
     config = ZERO | {"launch": {"nproc_per_node": 3}}
+    cases = ["packed_reduce", "uneven_shards", "walks"]
     env = {"WITHOUT_MYLAUNCH_PATCHES": "cpu_collectives,cpu_overlap"}
-    job = launch(tmp_path, config, "tuned.py", "packed_reduce", "uneven_shards", env=env)
+    return launch(tmp_path_factory.mktemp("packed"), config, "tuned.py", *cases, env=env)
+
+
+def test_the_path_of_many_ranks(without_direct_transfers):
+    job = without_direct_transfers
     assert job.case("packed_reduce", rank=2)["lengths"] == [0, 5, 0, 8, 1]
     assert job.case("uneven_shards")["error"] < 1e-3
     assert choices(job)["buckets packed in one call"]
+
+
+def test_a_block_is_walked_once_a_step(without_direct_transfers):
+    assert len(without_direct_transfers.case("walks")["callers"]) == 1

@@ -17,6 +17,8 @@ from .blocks import Module
 
 # Below this, one more graph costs more time than it saves.
 SMALLEST_VOCABULARY = 10_000
+# Inductor in torch 2.11 counts a negative label from the vocabulary's end, where eager raises.
+CHECKS_LABELS = torch.__version__ >= "2.13"
 # The other losses branch on their data. Any function that a script has set is left as it is.
 MODULE, NAMES = "transformers.loss.loss_utils", ("ForCausalLMLoss", "ForMaskedLMLoss")
 Loss = Callable[..., torch.Tensor]
@@ -34,7 +36,7 @@ def compile_for(model: Module, options: dict[str, Any]) -> None:
 def choose(model: Module, eager: Loss) -> Loss:
     options = _options.get(model, {})
     known = any(eager is getattr(sys.modules.get(MODULE), name, None) for name in NAMES)
-    if not known or options.get("backend") != "inductor":
+    if not (known and CHECKS_LABELS) or options.get("backend") != "inductor":
         return eager
 
     @functools.wraps(eager)
