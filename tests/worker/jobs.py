@@ -31,6 +31,10 @@ class Finished:
         assert "crash" not in results[name], results[name]["crash"]
         return results[name]
 
+    @property
+    def record(self):
+        return json.loads((self.folder / "run/attempt-0/rank-0/record.json").read_text())
+
 
 def launch(folder, config, script, *arguments, flags=(), env=None):
     config = {"launch": {"nproc_per_node": 2, "timeout": 200}, **config}

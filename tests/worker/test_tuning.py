@@ -1,17 +1,11 @@
 """Tuning changes how a step is done, and not what comes of it."""
 
-import json
-
 import pytest
 
 from launcher.worker.compile.loss import CHECKS_LABELS
 from tests.worker.jobs import RELEASING, launch
 
 ZERO = {"deepspeed": {"zero_optimization": RELEASING}}
-
-
-def choices(job):
-    return json.loads((job.folder / "run/attempt-0/rank-0/record.json").read_text())["tuning"]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +19,7 @@ def test_a_large_vocabulary_gets_a_compiled_loss(compiled):
     result = compiled.case("large_vocabulary")
     assert result["error"] < 1e-3
     assert (result["graphs"], result["breaks"]) == (1 + CHECKS_LABELS, 0)
-    assert ("compiled loss" in choices(compiled)) == CHECKS_LABELS
+    assert ("compiled loss" in compiled.record["tuning"]) == CHECKS_LABELS
 
 
 def test_wrong_labels_are_still_an_error(compiled):
@@ -40,7 +34,8 @@ def test_a_loss_that_the_script_has_set_is_left_alone(compiled):
 
 
 def test_reduces_overlap_the_backward(everyday):
-    assert choices(everyday)["reduce during the backward"]
+    assert everyday.record["tuning"]["reduce during the backward"]
+    assert "buckets packed in one call" not in everyday.record["tuning"]
     assert everyday.case("small_buckets")["error"] < 1e-3
 
 
@@ -56,7 +51,7 @@ def test_the_path_of_many_ranks(without_direct_transfers):
     job = without_direct_transfers
     assert job.case("packed_reduce", rank=2)["lengths"] == [0, 5, 0, 8, 1]
     assert job.case("uneven_shards")["error"] < 1e-3
-    assert choices(job)["buckets packed in one call"]
+    assert job.record["tuning"]["buckets packed in one call"]
 
 
 def test_a_block_is_walked_once_a_step(without_direct_transfers):

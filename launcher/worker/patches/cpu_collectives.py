@@ -8,6 +8,7 @@ from typing import Any
 from .. import ranks, session
 from ..recording import recorder
 from ..tuning import gloo
+from . import packed_reduce  # noqa: F401 (declared first, so that `direct_reduce` falls back to it)
 from .nested_init import PARTITION
 from .seam import wraps
 
