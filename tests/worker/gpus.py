@@ -1,30 +1,27 @@
 """Launching on CUDA. Two ranks talk through NCCL even where there is only one GPU."""
 
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from launcher.cluster.local import free_port
 from tests.worker.jobs import launch
 
 # TF32, which accelerate turns on with compile, is too coarse for a comparison with eager.
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "NVIDIA_TF32_OVERRIDE": 0}
 
 
-def launch_on_gpus(folder, config, script, *arguments, ranks=2, env=None):
-    env = ON_GPU | (env or {})
-
+def launch_on_gpus(folder, config, script, *arguments, ranks=2):
     def node(slots, *flags, **variables):
         flags = ["--nproc-per-node", slots, *flags]
-        return launch(folder, config, script, *arguments, flags=flags, env=env | variables)
+        return launch(folder, config, script, *arguments, flags=flags, env=ON_GPU | variables)
 
     if ranks <= torch.cuda.device_count():
         return node(ranks)
 
     # NCCL refuses two ranks on one GPU of a host, so each is a node that names its own host.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["--nnodes", ranks, "--rdzv-endpoint", f"127.0.0.1:{probe.getsockname()[1]}"]
+    meeting = ["--nnodes", ranks, "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
     with ThreadPoolExecutor(ranks) as pool:
         nodes = [

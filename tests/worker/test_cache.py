@@ -1,6 +1,5 @@
 """The compile cache."""
 
-import json
 import os
 import shutil
 
@@ -35,7 +34,7 @@ def test_it_is_reused_and_survives_damage(tmp_path):
         config = {"dynamo": {"backend": "inductor"}}
         job = launch(tmp_path, config, "situations.py", "one_kernel", env={VARIABLE: cache})
         assert job.case("one_kernel")["error"] < 1e-5
-        return json.loads((tmp_path / "run/attempt-0/rank-0/record.json").read_text())["cache_hits"]
+        return job.record["cache_hits"]
 
     run()
     # Only the graphs' pickles stay whole, so that torch believes it has everything.

@@ -88,7 +88,7 @@ def test_trl(tmp_path, llama):
     config = {"dynamo": {"backend": "aot_eager"}, "deepspeed": {"zero_optimization": RELEASING}}
     job = launch(tmp_path, config, "sft.py", llama, "ours", 2)
     assert job.status == 0, job.stderr
-    record = json.loads((tmp_path / "run/attempt-0/rank-0/record.json").read_text())
+    record = job.record
     assert 1 <= record["graphs"] <= 7
     plain = [sys.executable, SCRIPTS / "sft.py", llama, "plain", "4"]
     subprocess.run(plain, cwd=tmp_path, env=environment(), check=True, timeout=200)
