@@ -18,7 +18,7 @@ setup(
     # Not an entry point: that would import a user's own `launcher` from PYTHONPATH.
     scripts=["scripts/mylaunch"],
     install_requires=[
-        "torch>=2.11,<2.15",
+        "torch>=2.11,<2.17",
         "deepspeed>=0.20.2,<0.21",
         "accelerate>=1.15,<2",
         "transformers>=5.17,<6",
@@ -39,7 +39,7 @@ setup(
             "matplotlib>=3.8",
             "mypy",
             "peft",
-            "pytest",
+            "pytest>=8.3",
             "pytest-timeout",
             "pytest-xdist",
             "ruff",

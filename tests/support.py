@@ -7,8 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MYLAUNCH = [sys.executable, str(ROOT / "scripts" / "mylaunch")]
+SEARCH_PATH = filter(None, [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")])
 # The second spares Inductor a trial build for each of the CPU's instruction sets.
-QUICKER = {"PYTHONPATH": ROOT / "tests/site", "TORCHINDUCTOR_VEC_ISA_OK": 1}
+QUICKER = {"PYTHONPATH": os.pathsep.join(SEARCH_PATH), "TORCHINDUCTOR_VEC_ISA_OK": 1}
 
 
 def environment(**extra):

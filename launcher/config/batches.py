@@ -3,17 +3,27 @@
 import math
 
 from .findings import Findings
-from .settings import Key, Settings, dotted
+from .settings import Key, Setting, Settings, dotted, explicit
 
 TOTAL = ("deepspeed", "train_batch_size")
 MICRO = ("deepspeed", "train_micro_batch_size_per_gpu")
 ACCUMULATION = ("deepspeed", "gradient_accumulation_steps")
-# The ranks of one such group share a batch.
-_GROUPS = (
-    ("deepspeed", "sequence_parallel_size"),
-    ("deepspeed", "tensor_parallel", "autotp_size"),
-    ("launch", "env", "PARALLELISM_CONFIG_SP_SIZE"),
-)
+# The ranks of one such group share a batch. It may be given to both accelerate and DeepSpeed.
+SEQUENCE_GROUP = ("launch", "env", "PARALLELISM_CONFIG_SP_SIZE")
+_SEQUENCE_GROUPS = (("deepspeed", "sequence_parallel_size"), SEQUENCE_GROUP)
+# These ranks share a batch too, but DeepSpeed counts each, unless the script passes it an `mpu`.
+TENSOR_GROUP = ("deepspeed", "tensor_parallel", "autotp_size")
+
+
+def implied_accumulation(settings: Settings, world_size: int) -> Settings:
+    """DeepSpeed derives accumulation from the two batch sizes; accelerate would put in 1."""
+    total, micro = explicit(settings, TOTAL), explicit(settings, MICRO)
+    if explicit(settings, ACCUMULATION) or not (total and micro):
+        return {}
+    ranks = max(world_size // _group_size(settings, *_SEQUENCE_GROUPS), 1)
+    count, rest = divmod(total, micro * ranks)
+    source = f"implied by {settings[TOTAL].source}"
+    return {} if rest else {ACCUMULATION: Setting(count, source)}
 
 
 def check_batches(settings: Settings, world_size: int | None, findings: Findings) -> None:
@@ -28,7 +38,16 @@ def check_batches(settings: Settings, world_size: int | None, findings: Findings
     total = sizes.pop(TOTAL, None)
     product = math.prod(sizes.values()) * (ranks or 1)
     complete = len(sizes) == 2 and ranks is not None
-    if total is None or (total == product if complete else total % product == 0):
+    tensor = _group_size(settings, TENSOR_GROUP) if ranks else 1
+    products = {product, product // tensor}
+    if total and tensor > 1:
+        findings.warn(
+            TOTAL,
+            settings[TOTAL],
+            f"the {tensor} ranks of a tensor-parallel group share their samples, but DeepSpeed "
+            "counts each of them here, unless the script passes it an mpu.",
+        )
+    if total is None or any(total == p if complete else total % p == 0 for p in products):
         return
     factors = [f"{key[-1]} {settings[key]}" for key in sizes]
     if ranks:
@@ -44,21 +63,20 @@ def check_batches(settings: Settings, world_size: int | None, findings: Findings
 def _data_parallel_ranks(
     settings: Settings, world_size: int | None, findings: Findings
 ) -> int | None:
-    groups = {
-        key: int(settings[key].value)
-        for key in _GROUPS
-        if key in settings and str(settings[key].value).isdecimal()
-    }
-    if world_size is None or not any(size > 1 for size in groups.values()):
-        return world_size
-    # Sequence parallelism may be given to both accelerate and DeepSpeed.
-    sequence = max(groups.get(_GROUPS[0], 1), groups.get(_GROUPS[2], 1), 1)
-    group = sequence * max(groups.get(_GROUPS[1], 1), 1)
+    if world_size is None:
+        return None
+    sequence = _group_size(settings, *_SEQUENCE_GROUPS)
+    group = sequence * _group_size(settings, TENSOR_GROUP)
     if world_size % group == 0:
-        return world_size // group
-    key = max(groups, key=groups.__getitem__)
+        return world_size // sequence
+    key = max((*_SEQUENCE_GROUPS, TENSOR_GROUP), key=lambda key: _group_size(settings, key))
     findings.problems.append(
-        f"{settings[key].source}: {dotted(key)} = {groups[key]}: the job's {world_size} ranks do "
-        f"not divide into groups of {group}. Change it, or --nproc-per-node."
+        f"{settings[key].source}: {dotted(key)} = {settings[key].value}: the job's {world_size} "
+        f"ranks do not divide into groups of {group}. Change it, or --nproc-per-node."
     )
     return None
+
+
+def _group_size(settings: Settings, *keys: Key) -> int:
+    values = (str(explicit(settings, key)) for key in keys)
+    return max([1, *(int(value) for value in values if value.isdecimal())])

@@ -33,6 +33,11 @@ class Tuning(BaseModel):
     allocator: bool = Field(
         True, description="On CPU ranks, keep freed memory for the next step, as on a GPU."
     )
+    instruction_sets: bool = Field(
+        True,
+        description="On CPU ranks, stop Inductor's trial builds at the best instruction set that "
+        "works.",
+    )
     skip_kv_cache: bool = Field(
         True,
         description="Build no key-value cache in a call that has `labels` and asks for no cache.",

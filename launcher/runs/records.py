@@ -19,6 +19,24 @@ class Reason(BaseModel):
     place: str
 
 
+class Blocks(BaseModel):
+    """How the blocks of one class have run. The rest of `count` never ran compiled."""
+
+    name: str
+    count: int = 0
+    whole: int = 0
+    in_parts: int = 0
+    eager: int = 0
+    # Why some did not run as one graph.
+    cause: Reason | None = None
+
+    def __str__(self) -> str:
+        compiled = self.whole + self.in_parts
+        share = "" if compiled == self.count else f"{compiled} of "
+        parts = f" ({self.in_parts} in parts)" if self.in_parts else ""
+        return f"{share}{self.count} x {self.name}{parts}"
+
+
 class Record(BaseModel):
     rank: int
     init_block: dict[str, Any] | None = None
@@ -27,6 +45,7 @@ class Record(BaseModel):
     deepspeed: dict[str, Any] = {}
     tuning: dict[str, Any] = {}
     compiled: list[str] = []
+    blocks: list[Blocks] = []
     eager: list[str] = []
     graphs: int = 0
     breaks: int = 0

@@ -2,7 +2,7 @@
 
 import json
 
-from .records import Record, Step, of_the_job, steady_seconds
+from .records import Blocks, Record, Step, of_the_job, steady_seconds
 
 
 def summary_lines(record: Record, steps: list[Step]) -> list[str]:
@@ -35,8 +35,9 @@ def summary_lines(record: Record, steps: list[Step]) -> list[str]:
 
 
 def warnings(record: Record) -> list[str]:
-    found = list(record.eager)
-    if (record.engine_block or {}).get("enabled") and not record.graphs:
+    found = record.eager + [_shortfall(b) for b in record.blocks if b.in_parts or b.eager]
+    explained = any(blocks.cause for blocks in record.blocks)
+    if (record.engine_block or {}).get("enabled") and not (record.graphs or explained):
         found.append(
             "Compile was asked for, but nothing compiled. Either the model never ran, or "
             "TORCH_COMPILE_DISABLE or TORCHDYNAMO_DISABLE is set."
@@ -47,3 +48,13 @@ def warnings(record: Record) -> list[str]:
             "reasons; for varying shapes, set dynamo.dynamic to true."
         )
     return found
+
+
+def _shortfall(blocks: Blocks) -> str:
+    ways = {"compiled only in parts": blocks.in_parts, "eager in some or all calls": blocks.eager}
+    counts = " and ".join(f"{count} ran {way}" for way, count in ways.items() if count)
+    line = f"Of {blocks.count} x {blocks.name}, {counts}."
+    if blocks.cause:
+        place = f" at {blocks.cause.place}" if blocks.cause.place else ""
+        line += f" The cause{place}: {blocks.cause.text.rstrip('.')}."
+    return line

@@ -31,9 +31,7 @@ def activate(plan: Plan) -> None:
 
 def _name_the_device() -> None:
     """Left to find no GPU by itself, DeepSpeed says so on the script's stdout, once a rank."""
-    import torch
-
-    if "DS_ACCELERATOR" not in os.environ and not torch.accelerator.is_available():
+    if "DS_ACCELERATOR" not in os.environ and ranks.on_cpu():
         os.environ["DS_ACCELERATOR"] = "cpu"
         ranks.tell("torch finds no GPU, so the ranks run on the CPU")
 

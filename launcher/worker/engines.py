@@ -12,7 +12,7 @@ import torch
 from ..runs.agreement import agree
 from . import autos, ranks, session
 from .compile import script_calls, sharding
-from .compile.blocks import find_blocks
+from .compile.blocks import find_blocks, repeated, size
 from .compile.engine import compile_engine
 from .recording import recorder
 from .resolve import Resolved
@@ -30,8 +30,12 @@ def build(arguments: dict[str, Any], config: Any, initialize: Callable[[], Any])
     current.fix(resolved, "deepspeed.initialize")
     current.publish()
 
-    tuning = current.plan.config.tuning
+    tuning = session.tuning()
     final = arguments["config"] = copy.deepcopy(resolved.deepspeed)
+    if resolved.accumulation_is_implied and (arguments.get("mpu") or arguments.get("mesh_param")):
+        del final["gradient_accumulation_steps"]  # DeepSpeed derives it from those groups
+    if arguments.get("optimizer") is None:
+        _leave_out_training(final, model)
     sizes.fill(final, model)
     if tuning.optimizer:
         optimizer_tuning.fuse(arguments.get("optimizer"), final)
@@ -41,6 +45,8 @@ def build(arguments: dict[str, Any], config: Any, initialize: Callable[[], Any])
     _agree_with_other_ranks(final, resolved)
 
     blocks = find_blocks(model, final) if _works_by_block(resolved) else {}
+    if _works_by_block(resolved):
+        _say_what_was_too_large(model, blocks)
     by_block = tuning.blocks and final["zero_optimization"]["stage"] == 3 and bool(blocks)
     if by_block:
         sharding.mark(blocks.values())
@@ -49,7 +55,7 @@ def build(arguments: dict[str, Any], config: Any, initialize: Callable[[], Any])
     engine = result[0]
     if by_block:
         sharding.attach(blocks.values())
-    if tuning.allocator and ranks.device_type() == "cpu":
+    if tuning.allocator and ranks.on_cpu():
         allocator.keep_freed_memory()
     recorder.engine_built(engine)
     compile_engine(engine, blocks)
@@ -69,11 +75,34 @@ def _resolve(config: Any, optimizer: Any) -> Resolved:
     return resolved
 
 
+def _leave_out_training(config: dict[str, Any], model: Any) -> None:
+    """A frozen model gets the job's config too. DeepSpeed would refuse it what training needs."""
+    if "optimizer" in config and any(parameter.requires_grad for parameter in model.parameters()):
+        return
+    zero = config["zero_optimization"]
+    for section, name in (config, "optimizer"), (config, "scheduler"), (zero, "offload_optimizer"):
+        section.pop(name, None)
+    if zero["stage"] in (1, 2):
+        ranks.tell(f"A model without an optimizer is not sharded at ZeRO stage {zero['stage']}.")
+        config["zero_optimization"] = {"stage": 0}
+
+
 def _works_by_block(resolved: Resolved) -> bool:
     """False where the user asks for the whole model to be compiled, as upstream does it."""
     whole = not resolved.plugin.use_regional_compilation
     special = any(resolved.deepspeed["compile"].get(k) for k in ("deepcompile", "autoep_non_moe"))
     return not (resolved.block["enabled"] and (whole or special))
+
+
+def _say_what_was_too_large(model: Any, blocks: dict[str, Any]) -> None:
+    chosen = set(blocks.values())
+    if too_large := [block for block in repeated(model) if block not in chosen]:
+        block = max(too_large, key=size)
+        ranks.tell(
+            f"A {type(block).__name__} has {size(block):,} weights, more than "
+            "stage3_max_live_parameters, so only its parts that fit are gathered and compiled "
+            "as blocks. Raise that key if memory allows."
+        )
 
 
 def _agree_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> None:

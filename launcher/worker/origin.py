@@ -20,13 +20,20 @@ def _frames() -> Iterator[FrameType]:
 def in_script(call: str) -> str:
     """A source for a setting, such as "Accelerator(...) at train.py:12"."""
     for frame in _frames():
-        path = frame.f_code.co_filename
-        library = path.startswith(_NOT_THE_USERS) or "-packages" + os.sep in path
-        if not library or (
-            frame.f_globals.get("__name__") == "__main__" and OUR_FOLDER not in path
-        ):
-            return f"{call} at {os.path.basename(path)}:{frame.f_lineno}"
+        if _is_the_users(frame):
+            return f"{call} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     return call
+
+
+def called_by_a_library() -> bool:
+    outside = (frame for frame in _frames() if OUR_FOLDER not in frame.f_code.co_filename)
+    return not _is_the_users(next(outside))
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    library = path.startswith(_NOT_THE_USERS) or "-packages" + os.sep in path
+    return not library or (frame.f_globals.get("__name__") == "__main__" and OUR_FOLDER not in path)
 
 
 def calling_module(skip: str | None = None) -> str:

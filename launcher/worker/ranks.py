@@ -20,6 +20,14 @@ def device_type() -> str:
     return str(get_accelerator().device_name()).partition(":")[0]
 
 
+def on_cpu() -> bool:
+    """As DeepSpeed will decide. This may be asked while DeepSpeed is still being imported."""
+    import torch
+
+    chosen = os.environ.get("DS_ACCELERATOR")
+    return chosen == "cpu" if chosen else not torch.accelerator.is_available()
+
+
 @functools.cache
 def tell(message: str) -> None:
     if rank() == 0:

@@ -4,9 +4,10 @@ import inspect
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..config.batches import ACCUMULATION
 from ..config.contradictions import settle
 from ..config.findings import Findings
-from ..config.settings import AUTO, Key, Setting, Settings, dotted, explicit, merge, nest
+from ..config.settings import AUTO, Key, Setting, Settings, below, dotted, explicit, merge, nest
 from ..errors import Refusal
 from . import autos
 
@@ -36,6 +37,11 @@ class Resolved:
     @property
     def block(self) -> dict[str, Any]:
         return compile_block(self.plugin)
+
+    @property
+    def accumulation_is_implied(self) -> bool:
+        """Then it holds only until the script says how many ranks share a batch."""
+        return self.settings[ACCUMULATION].source.startswith("implied")
 
     @property
     def waiting(self) -> dict[str, str]:
@@ -87,10 +93,17 @@ def _precision_switches(settings: Settings) -> Settings:
         return {}
     given = settings[PRECISION]
     source = f"mixed_precision {precision}, {given.source}"
-    return {
+    switches: Settings = {
         ("deepspeed", dtype, "enabled"): Setting(precision == dtype, source, given.forced)
         for dtype in ("bf16", "fp16")
     }
+    return switches | (auto_cast(settings, source) if precision == "fp16" else {})
+
+
+def auto_cast(settings: Settings, source: str) -> Settings:
+    """accelerate has DeepSpeed cast the inputs to fp16, unless the config has an fp16 section."""
+    key = ("deepspeed", "fp16", "auto_cast")
+    return {} if below(settings, *key[:2]) else {key: Setting(True, source, fallback=True)}
 
 
 def _build_plugin(settings: Settings) -> Any:

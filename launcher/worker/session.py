@@ -5,14 +5,16 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..config.batches import SEQUENCE_GROUP, implied_accumulation
 from ..config.deepspeed import script_settings
 from ..config.environment import VARIABLES, environment_settings
 from ..config.plan import Plan
-from ..config.settings import Setting, Settings, explicit, flatten, merge
+from ..config.settings import Setting, Settings, flatten, merge
+from ..config.tuning import Tuning
 from ..errors import Refusal
-from . import autos, ranks
+from . import ranks
 from .checks import check
-from .origin import in_script
+from .origin import called_by_a_library, in_script
 from .resolve import BACKEND, ENABLED, Resolved, resolve
 
 
@@ -80,6 +82,12 @@ class Session:
         self.requests = merged(self.requests, settings)
         return resolved
 
+    def read_parallelism(self, config: Any, call: str) -> None:
+        """accelerate's ParallelismConfig says how many ranks share one batch."""
+        if getattr(config, "sp_size", 1) > 1:
+            size = Setting(str(config.sp_size), in_script(f"{call}(parallelism_config=)"), True)
+            self.request({SEQUENCE_GROUP: size})
+
     def resolve(self, extra: Settings | None = None) -> Resolved:
         """Resolve all that is known, together with `extra`, which is not kept."""
         settings = self.plan.settings
@@ -92,7 +100,7 @@ class Session:
         settings = merged(settings, extra or {})
         if any(key[0] == "deepspeed" for key in extra or {}):
             settings = checked(settings)
-        resolved = resolve(settings | _implied_accumulation(settings))
+        resolved = resolve(settings | implied_accumulation(settings, ranks.world_size()))
         for line in resolved.overrides:
             ranks.tell(line)
         self._hold_to_fixed(resolved)
@@ -105,6 +113,9 @@ class Session:
         if config is None:
             return {}
         if self.issued(config):
+            if called_by_a_library():
+                # TRL adds keys such as "zero_optimization.reduce_bucket_size", which do nothing.
+                config = {name: value for name, value in config.items() if "." not in name}
             rest = {k: v for k, v in config["compile"].items() if k not in ("enabled", "backend")}
             config = {**config, "compile": rest}
         settings = script_settings(config, in_script(call))
@@ -160,21 +171,16 @@ def merged(base: Settings, incoming: Settings) -> Settings:
     return settings
 
 
-def _implied_accumulation(settings: Settings) -> Settings:
-    """DeepSpeed derives accumulation from the two batch sizes; accelerate would put in 1."""
-    total, micro, steps = (("deepspeed", name) for name in autos.BATCH_KEYS)
-    if explicit(settings, steps) or not (explicit(settings, total) and explicit(settings, micro)):
-        return {}
-    count, rest = divmod(settings[total].value, settings[micro].value * ranks.world_size())
-    return {} if rest else {steps: Setting(count, f"implied by {settings[total].source}")}
-
-
 _current: Session | None = None
 
 
 def start(plan: Plan) -> None:
     global _current
     _current = Session(plan, plan.settings)
+
+
+def tuning() -> Tuning:
+    return current().plan.config.tuning
 
 
 def started() -> bool:

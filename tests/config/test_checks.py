@@ -148,6 +148,8 @@ def test_values_take_the_form_that_deepspeed_needs():
         ("auto", 3, 5, {}, 7, None),
         (2, 1, 1, {"sequence_parallel_size": 2}, 4, None),
         (2, 1, 1, {"tensor_parallel": {"autotp_size": 2}}, 4, None),
+        (4, 1, 1, {"tensor_parallel": {"autotp_size": 2}}, 4, None),
+        (3, 1, 1, {"tensor_parallel": {"autotp_size": 2}}, 4, "Set it to 4"),
         (2, 1, 1, {"tensor_parallel": {"autotp_size": 2}}, 3, "groups of 2"),
     ],
 )

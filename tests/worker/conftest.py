@@ -1,8 +1,7 @@
 import pytest
 
-from tests.worker.jobs import RELEASING, launch
+from tests.worker.jobs import COMPILED, launch
 
-COMPILED = {"dynamo": {"backend": "aot_eager"}, "deepspeed": {"zero_optimization": RELEASING}}
 SITUATIONS = [
     "init_leaves_torch_alone",
     "class_defined_inside_init",

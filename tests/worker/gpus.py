@@ -12,10 +12,11 @@ from tests.worker.jobs import launch
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "NVIDIA_TF32_OVERRIDE": 0}
 
 
-def launch_on_gpus(folder, config, script, *arguments, ranks=2):
+def launch_on_gpus(folder, config, script, *arguments, ranks=2, env=None):
     def node(slots, *flags, **variables):
         flags = ["--nproc-per-node", slots, *flags]
-        return launch(folder, config, script, *arguments, flags=flags, env=ON_GPU | variables)
+        variables |= ON_GPU | (env or {})
+        return launch(folder, config, script, *arguments, flags=flags, env=variables)
 
     if ranks <= torch.cuda.device_count():
         return node(ranks)

@@ -15,6 +15,7 @@ AOT_EAGER = {"enabled": True, "backend": "aot_eager"}
 OFF = {"enabled": False, "backend": "no"}
 # With DeepSpeed's defaults a tiny model's weights are never released, and a test proves nothing.
 RELEASING = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+COMPILED = {"dynamo": {"backend": "aot_eager"}, "deepspeed": {"zero_optimization": RELEASING}}
 
 
 @dataclass
@@ -40,6 +41,7 @@ def launch(folder, config, script, *arguments, flags=(), env=None):
     config = {"launch": {"nproc_per_node": 2, "timeout": 200}, **config}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=folder, delete=False) as file:
         yaml.safe_dump(config, file)
-    command = ["--config", file.name, "--run-dir", "run", *flags, SCRIPTS / script, *arguments]
+    target = [SCRIPTS / script] if script.endswith(".py") else ["-m", script]
+    command = ["--config", file.name, "--run-dir", "run", *flags, *target, *arguments]
     done = mylaunch(*command, cwd=folder, env=env)
     return Finished(folder, done.returncode, done.stdout, done.stderr)

@@ -71,6 +71,12 @@ def test_a_librarys_defaults_yield(decisions):
     assert result["by_block"]
 
 
+def test_fp16_casts_inputs_where_accelerate_would(decisions):
+    assert decisions.case("fp16_casts_its_inputs")["loss"] == "torch.float16"
+    assert decisions.case("fp16_of_the_trainer")["auto_cast"]
+    assert decisions.case("fp16_section_of_the_user")["section"] == {"enabled": True}
+
+
 def test_absent_keys_mean_auto(decisions):
     config = decisions.case("accumulation_of_the_script")["config"]
     assert config["gradient_accumulation_steps"] == 4

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import torch
 
 Module: TypeAlias = torch.nn.Module
-DEFAULT_MAX_LIVE_PARAMETERS = 1e9
+DEFAULT_MAX_LIVE_PARAMETERS = 10**9
+# This many elements take at most 16 MB, which decides no job's fate.
+NEGLIGIBLE = 4_000_000
 
 
 def full_shape(parameter: Any) -> tuple[int, ...]:
@@ -24,19 +26,37 @@ def kind(module: Module) -> tuple[Any, ...]:
     return type(module), *((name, full_shape(p)) for name, p in module.named_parameters())
 
 
+def max_live_parameters(config: dict[str, Any]) -> int:
+    zero = config["zero_optimization"]
+    limit = zero.get("stage3_max_live_parameters", zero.get("max_live_parameters"))
+    return int(limit) if isinstance(limit, int | float) else DEFAULT_MAX_LIVE_PARAMETERS
+
+
 def find_blocks(model: Module, config: dict[str, Any]) -> dict[str, Module]:
     """The blocks by name: the repeated modules, else the model's parts, else the model itself."""
-    found = list(repeated(model))
-    if not found:
-        # A block is gathered whole, so it must fit in what ZeRO-3 may hold at once.
-        zero = config["zero_optimization"]
-        limit = zero.get("stage3_max_live_parameters") if zero["stage"] == 3 else math.inf
-        limit = limit if isinstance(limit, int | float) else DEFAULT_MAX_LIVE_PARAMETERS
+    # A block is gathered whole, so it must fit in what ZeRO-3 may hold at once.
+    limit = max_live_parameters(config) if config["zero_optimization"]["stage"] == 3 else math.inf
+    if found := list(repeated(model)):
+        # DeepSpeed itself gathers its largest weight whole, whatever the limit says.
+        largest = max(math.prod(full_shape(parameter)) for parameter in model.parameters())
+        found = [
+            part for block in found for part in _within(block, max(limit, largest, NEGLIGIBLE))
+        ]
+    else:
         parts = [part for part in _parts(model) if _is_compound(part)]
         found = [part for part in parts or [model] if size(part) <= limit]
         found = found or list(_parts(model))
     chosen = set(found)
     return {name: module for name, module in model.named_modules() if module in chosen}
+
+
+def _within(block: Module, limit: float) -> Iterator[Module]:
+    """`block`, or its largest parts that fit. Experts must be gathered together in any case."""
+    if size(block) <= limit or getattr(block, "_z3_leaf", False) or _holds_experts(block):
+        yield block
+    else:
+        for part in filter(_is_compound, _parts(block)):
+            yield from _within(part, limit)
 
 
 def repeated(parent: Module) -> Iterator[Module]:
@@ -61,15 +81,35 @@ def repeated(parent: Module) -> Iterator[Module]:
 
 def has_optional_parts(block: Module) -> bool:
     """Whether ranks may run different parts of `block`, as in a mixture of experts."""
-    for module in block.modules():
-        if module is not block and getattr(module, "_z3_leaf", False):
-            return True
+    return any(
+        _holds_experts(module) or (module is not block and getattr(module, "_z3_leaf", False))
+        for module in block.modules()
+    )
+
+
+def _holds_experts(parent: Module) -> bool:
+    """Whether one of its children is a mere container of equal modules or weights."""
+    for module in parent.children():
         if type(module).forward is Module.forward:
             kinds = Counter(kind(part) for part in _parts(module))
             kinds.update(full_shape(p) for p in module.parameters(recurse=False))
             if max(kinds.values(), default=0) > 1:
                 return True
     return False
+
+
+def parts_beside(block: Module, avoided: set[str]) -> dict[str, Module]:
+    """The largest parts of `block` that are worth compiling and hold no module at those paths."""
+    paths = {module: path for path, module in block.named_modules()}
+
+    def below(parent: Module) -> Iterator[Module]:
+        for part in _parts(parent):
+            if any(paths[module] in avoided for module in part.modules()):
+                yield from below(part)
+            elif _is_compound(part) or not type(part).__module__.startswith("torch.nn."):
+                yield part
+
+    return {paths[part]: part for part in below(block)}
 
 
 def _parts(parent: Module) -> Iterator[Module]:

@@ -43,9 +43,7 @@ def engine_of(module: Module) -> Any:
 def compile_engine(engine: Any, blocks: dict[str, Module]) -> None:
     regional = session.current().resolve().plugin.use_regional_compilation
     _engines[engine] = Compiled(list(blocks), regional)
-    if session.current().plan.config.tuning.skip_kv_cache and kv_cache.skip_unwanted_cache(
-        engine.module
-    ):
+    if session.tuning().skip_kv_cache and kv_cache.skip_unwanted_cache(engine.module):
         recorder.tuned("use_cache in calls with labels", False)
     # DeepCompile waits for the first forward, since the script may yet pass it a schedule.
     if not engine._config.compile_config.deepcompile:
@@ -86,8 +84,9 @@ def bring_up_to_date(engine: Any, schedule: Any = None) -> None:
         upstream = inspect.unwrap(type(engine).compile)
         upstream(engine, backend=block.backend, compile_kwargs=keywords, schedule=schedule)
         what = "the whole model" + (", through DeepCompile" if block.deepcompile else "")
+        recorder.compiled(what)
     engine._is_compiled_autograd_enabled |= current.plan.config.compiled_autograd
-    recorder.compiled(what)
+    recorder.write()
     ranks.tell(f"compiling with {block.backend}: {what}")
 
 
@@ -104,7 +103,7 @@ def _compile_blocks(engine: Any, names: list[str], options: dict[str, Any]) -> s
         else:
             ranks.warn(f"eager_blocks names {name}, but the blocks are {', '.join(classes)}.")
     compile_blocks({n: b for n, b in blocks.items() if type(b).__name__ not in eager}, options)
-    if session.current().plan.config.tuning.loss and classes.keys() - eager:
+    if session.tuning().loss and classes.keys() - eager:
         loss.compile_for(engine.module, options)
     if names == [""]:
         return f"the whole {next(iter(classes))} as one block, since no block repeats"
@@ -122,3 +121,6 @@ def _configure_dynamo() -> None:
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Or a hook that is added after the first step is never called.
     config.skip_nnmodule_hook_guards = False
+    # A recompute must pick the graph that its forward picked, though a newer one may fit too:
+    # https://github.com/pytorch/pytorch/issues/166926
+    torch._C._dynamo.eval_frame._set_lru_cache(False)

@@ -7,6 +7,8 @@ they are.
 import functools
 import inspect
 import types
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,22 +16,82 @@ import torch
 
 from ...errors import MylaunchError
 from ..patches.nested_init import init_suspended
-from ..recording import compiles
-from . import kv_cache
-from .blocks import Module, kind
+from ..recording import compiles, coverage
+from . import collected_outputs, constants, flash_attention, kv_cache
+from .blocks import Module, kind, parts_beside
+from .call import BlockCall, entered
 
 Forward = Callable[..., Any]
 
 
 def compile_blocks(blocks: dict[str, Module], options: dict[str, Any]) -> None:
-    graphs: dict[Any, Forward] = {}
-    for name, block in blocks.items():
-        eager = _eager_forward(block)
-        key = kind(block), eager
-        if key not in graphs:
-            graphs[key] = torch.compile(_own_frame(eager, type(block).__name__), **options)
-        # A bound method, so that a deep copy of the model runs on its own weights.
-        block.forward = types.MethodType(_dispatcher(name, eager, graphs[key]), block)
+    for shared, repeats in _by_kind(blocks, options):
+        for name, block in repeats.items():
+            _install(block, _dispatcher(name, block, shared, coverage.watch(block)))
+
+
+class Kind:
+    """The graphs that the modules of one kind share."""
+
+    def __init__(self, eager: Forward, repeats: dict[str, Module], options: dict[str, Any]) -> None:
+        self.eager, self.options = eager, options
+        self.name = type(next(iter(repeats.values()))).__name__
+        self.parameter_names = list(inspect.signature(eager).parameters)[1:]
+        self.compiled = torch.compile(_own_frame(eager, self.name), **options)
+        self.watch = constants.Watch(repeats.values())
+        self.watch.make_integers_dynamic()
+        self._not_yet_called = weakref.WeakValueDictionary(repeats)
+        self._in_parts: weakref.WeakSet[Module] = weakref.WeakSet()
+
+    def run(self, name: str, module: Module, call: BlockCall, args: Any, kwargs: Any) -> Any:
+        if module in self._in_parts:
+            call.run_checkpointed = None
+            coverage.explain(f"`{self.watch.cause}` differs by layer, and each needs a graph")
+            return self.eager(module, *args, **kwargs)
+        if self._not_yet_called.pop(name, None) is None:
+            return self.compiled(module, *args, **kwargs)
+        mark = constants.guard_failures()
+        output = self.compiled(module, *args, **kwargs)
+        self.watch.saw_first_call(constants.failed_since(mark))
+        if self.watch.cause:
+            self._compile_parts_instead()
+        return output
+
+    def run_checkpointed(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled_checkpoint(function, *args, **kwargs)
+
+    @functools.cached_property
+    def _compiled_checkpoint(self) -> Forward:
+        def checkpointed(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        return torch.compile(_renamed(checkpointed, f"{self.name}_checkpointed"), **self.options)
+
+    def _compile_parts_instead(self) -> None:
+        """The repeats that have run keep their graphs, since a recompute may still need them."""
+        parts: dict[str, Module] = {}
+        for name, module in self._not_yet_called.items():
+            self._in_parts.add(module)
+            beside = parts_beside(module, self.watch.holders())
+            parts |= {f"{name}.{path}": part for path, part in beside.items()}
+        self._not_yet_called.clear()
+        for shared, repeats in _by_kind(parts, self.options):
+            for name, part in repeats.items():
+                _install(part, _dispatcher(name, part, shared, None))
+
+
+def _by_kind(
+    modules: dict[str, Module], options: dict[str, Any]
+) -> list[tuple[Kind, dict[str, Module]]]:
+    groups: dict[Any, dict[str, Module]] = defaultdict(dict)
+    for name, module in modules.items():
+        groups[kind(module), _eager_forward(module)][name] = module
+    return [(Kind(eager, repeats, options), repeats) for (_, eager), repeats in groups.items()]
+
+
+def _install(module: Module, forward: Forward) -> None:
+    # A bound method, so that a deep copy of the model runs on its own weights.
+    module.forward = types.MethodType(forward, module)
 
 
 def _eager_forward(block: Module) -> Forward:
@@ -41,22 +103,38 @@ def _eager_forward(block: Module) -> Forward:
 
 
 def _own_frame(eager: Forward, name: str) -> Forward:
-    """Dynamo counts recompiles per code object, and decorators give many classes the same one."""
-
     def block_forward(block: Module, /, *args: Any, **kwargs: Any) -> Any:
         return eager(block, *args, **kwargs)
 
     code = getattr(inspect.unwrap(eager), "__code__", None)
     compiles.block_places[name] = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
-    block_forward.__code__ = block_forward.__code__.replace(co_name=name, co_qualname=name)
-    return block_forward
+    return _renamed(block_forward, name)
 
 
-def _dispatcher(name: str, eager: Forward, compiled: Forward) -> Forward:
+def _renamed(function: Forward, name: str) -> Forward:
+    """Dynamo counts recompiles per code object, so each kind needs a code object of its own."""
+    function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
+    return function
+
+
+def _dispatcher(name: str, module: Module, shared: Kind, outcome: coverage.Outcome | None) -> Any:
     from torch._dynamo.exc import TorchDynamoException
+
+    eager, configs = shared.eager, flash_attention.configs_of(module)
+
+    def compiled(block: Module, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(shared.parameter_names, args, strict=False), **kwargs)
+        bounds = flash_attention.bounds_for(block, configs, arguments)
+        call = BlockCall(bounds, collected_outputs.names(), shared.run_checkpointed)
+        with entered(call), coverage.counted(outcome):
+            output = shared.run(name, block, call, args, kwargs)
+        collected_outputs.run_postponed(call)
+        return output
 
     @functools.wraps(eager)
     def forward(block: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a graph that is being traced takes it in
+            return eager(block, *args, **kwargs)
         try:
             with init_suspended():
                 return kv_cache.call(block, compiled, eager, args, kwargs)

@@ -43,8 +43,11 @@ def _watch_modules(torch: ModuleType) -> None:
 def _catch_up(package: ModuleType) -> None:
     importlib.import_module("torch")
     for seam in declared():
-        if seam.package == package.__name__:
-            seam.require_module(package)
+        if seam.package == package.__name__ and seam.wanted:
+            try:
+                seam.require_module(package)
+            except Refusal as refusal:
+                seam.give_up(refusal)
             module = sys.modules.get(seam.module)
             if module is package or (module and not _half_there(module)):
                 seam.apply(module)

@@ -4,12 +4,14 @@ In accelerate 1.16 it also lets a config's accumulation replace the script's wit
 and ignores the argument of `clip_grad_norm_`.
 """
 
+import copy
 import os
 import traceback
 from typing import Any
 
 import torch
 
+from ...config.batches import ACCUMULATION
 from ...config.settings import AUTO, Setting, Settings, explicit, flatten
 from ...errors import Refusal
 from .. import ranks, session
@@ -20,7 +22,6 @@ from ..tuning import sizes
 from .seam import bind, wraps
 
 MODULE = "accelerate.accelerator"
-ACCUMULATION = ("deepspeed", "gradient_accumulation_steps")
 MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
@@ -37,6 +38,7 @@ def with_resolved_plugins(original: Any, accelerator: Any, *args: Any, **kwargs:
                 f"{in_script(f'Accelerator({name}=)')}: mylaunch runs DeepSpeed jobs only. "
                 "Drop that plugin, or use accelerate launch."
             )
+    current.read_parallelism(given.get("parallelism_config"), "Accelerator")
     if given.get("dynamo_plugin") is None:
         given["dynamo_plugin"] = TorchDynamoPlugin(backend=given.pop("dynamo_backend", None))
     by_trainer = calling_module() == "transformers.trainer"  # its arguments have been read
@@ -97,6 +99,7 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
     objects = tuple(
         script_calls.take_over(o) if isinstance(o, torch.nn.Module) else o for o in objects
     )
+    before = copy.deepcopy(config)
     unknown_batch = _settle_micro_batch(accelerator, config, objects)
     for item in objects:
         if isinstance(item, torch.nn.Module):
@@ -105,8 +108,12 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
             own = {k: list(v) if k == "betas" else v for k, v in item.kwargs.items()}
             typed = flatten(own, in_script("DummyOptim"), ("deepspeed", "optimizer", "params"))
             _refresh(config, typed)
+    # `accelerator.backward` serves the first engine, which may be a frozen model's.
+    wrapped = accelerator.deepspeed_engine_wrapped
+    if any(isinstance(item, torch.nn.Module) for item in objects):
+        accelerator.deepspeed_engine_wrapped = None
     try:
-        return original(accelerator, *objects)
+        prepared = original(accelerator, *objects)
     except ValueError as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__") == MODULE:  # accelerate's own checks of the config
@@ -114,6 +121,23 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
         raise
     finally:
         config.update(unknown_batch)  # a later `prepare` may bring the DataLoader
+        newest = accelerator.deepspeed_engine_wrapped
+        if wrapped and (_trains(wrapped) or not _trains(newest)):
+            accelerator.deepspeed_engine_wrapped = wrapped
+    if newest is not wrapped and not _trains(newest):
+        # What was filled in for a frozen model must not bind the model that will be trained.
+        config.clear()
+        config.update(before)
+    elif newest is not wrapped and _trains(wrapped):
+        ranks.warn(
+            "This Accelerator now has two models that train, and accelerator.backward serves only "
+            "the first. Give the second an Accelerator of its own."
+        )
+    return prepared
+
+
+def _trains(wrapped: Any) -> bool:
+    return wrapped is not None and wrapped.engine.basic_optimizer is not None
 
 
 def _settle_micro_batch(accelerator: Any, config: dict[str, Any], objects: Any) -> dict[str, Any]:

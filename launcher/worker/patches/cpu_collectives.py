@@ -13,19 +13,19 @@ from .nested_init import PARTITION
 from .seam import wraps
 
 
-def wanted() -> bool:
-    return session.current().plan.config.tuning.collectives and ranks.device_type() == "cpu"
+def applies() -> bool:
+    return session.tuning().collectives and ranks.on_cpu()
 
 
 @wraps("deepspeed.comm.torch", "build_shm_op")
 def skip_the_build(original: Any) -> Any:
-    return None if wanted() else original()
+    return None
 
 
 def _start_gather(init: Any, parameters: Any) -> gloo.Gather | None:
     """None where DeepSpeed's own gather is needed."""
     special = init.zero_param_process_group or init.param_swapper or init.quantized_weights
-    if not parameters or special or not wanted():
+    if not parameters or special:
         return None
     group = parameters[0].ds_process_group
     alike = all(p.ds_process_group is group and p.ds_tensor.dtype == p.dtype for p in parameters)
@@ -58,6 +58,6 @@ def gather_at_once(original: Any, init: Any, param_list: Any, **options: Any) ->
 
 @wraps("deepspeed.runtime.zero.stage3", "reduce_scatter_coalesced", "tensors", "group")
 def direct_reduce(original: Any, tensors: Any, group: Any = None) -> Any:
-    if group is not None and wanted() and gloo.suits(group, tensors):
+    if group is not None and gloo.suits(group, tensors):
         return gloo.Reduce(tensors, group).wait()
     return original(tensors, group)

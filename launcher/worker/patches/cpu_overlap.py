@@ -11,7 +11,7 @@ import torch
 
 from ..recording import recorder
 from ..tuning import gloo
-from .cpu_collectives import wanted
+from .cpu_collectives import applies  # noqa: F401 (this patch goes with that one)
 from .optimizer_step import OPTIMIZER, STAGE3
 from .seam import wraps
 
@@ -34,7 +34,7 @@ def _takes_a_plain_mean(optimizer: Any, parameters: list[Any]) -> bool:
 
 @wraps(STAGE3, f"{OPTIMIZER}._{OPTIMIZER}__avg_scatter_grads", "params_to_reduce")
 def start(original: Any, optimizer: Any, parameters: list[Any], dtype: torch.dtype) -> Any:
-    if wanted() and optimizer not in _finishing and _takes_a_plain_mean(optimizer, parameters):
+    if optimizer not in _finishing and _takes_a_plain_mean(optimizer, parameters):
         group = optimizer._get_param_partition_group(parameters[0])
         gradients = [parameter.grad for parameter in parameters]
         if gradients[0].dtype == dtype and gloo.suits(group, gradients):

@@ -1,6 +1,6 @@
 """With DeepSpeed on CPUs, accelerate 1.16 finds no backend, and every rank thinks it is 0 of 1.
 
-All ranks then train on the same data. With `cpu=True` it leaves DeepSpeed out altogether.
+All ranks then train on the same data.
 """
 
 import os
@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
-from ...errors import Refusal
 from .. import ranks
-from .seam import bind, wraps
+from .seam import wraps
+
+
+def applies() -> bool:
+    return ranks.on_cpu()
 
 
 @wraps("accelerate.state", "PartialState._prepare_backend")
@@ -22,19 +25,3 @@ def gloo(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         state.device = state.device or torch.device("cpu")
         return "gloo", DistributedType.MULTI_CPU
     return backend, kind
-
-
-@wraps("accelerate.state", "PartialState.__init__", "cpu")
-@wraps("accelerate.state", "AcceleratorState.__init__", "cpu")
-def keep_deepspeed(original: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, *args, **kwargs)
-    by_variable = os.environ.pop("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-    if call.arguments.get("cpu") or by_variable:
-        if ranks.device_type() != "cpu":
-            raise Refusal(
-                "The script asks for the CPU (cpu=True, use_cpu=True or ACCELERATE_USE_CPU), but "
-                "DeepSpeed has chosen the GPU. Drop that, or hide the GPUs: CUDA_VISIBLE_DEVICES=."
-            )
-        call.arguments["cpu"] = False
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"  # TrainingArguments takes it away
-    original(*call.args, **call.kwargs)

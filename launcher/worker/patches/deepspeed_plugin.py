@@ -35,7 +35,10 @@ def with_resolved_config(original: Any, plugin: Any, *args: Any, **kwargs: Any) 
     settings = session.merged(settings, _typed(given))
     if own is None and explicit(current.plan.settings | settings, STAGE) is None:
         settings[STAGE] = Setting(2, "the default of DeepSpeedPlugin")
-    config = copy.deepcopy(current.resolve(settings).deepspeed)
+    resolved = current.resolve(settings)
+    config = copy.deepcopy(resolved.deepspeed)
+    if resolved.accumulation_is_implied:  # the Accelerator works it out again
+        config["gradient_accumulation_steps"] = AUTO
     # Upstream would fill `auto` with False, and then the trained model cannot be saved.
     zero = config["zero_optimization"]
     if zero.get("stage3_gather_16bit_weights_on_model_save") == AUTO:

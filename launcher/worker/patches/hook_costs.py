@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import session
 from .compiled_autograd import OFFLOAD
 from .nested_init import PARTITION
 from .seam import replaces, wraps
@@ -13,6 +14,10 @@ COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 # Kept on the module: its weights point back to it, so a weak dictionary would never let go.
 WALK = "_mylaunch_walk"
 _forwards = 0
+
+
+def applies() -> bool:
+    return session.tuning().blocks
 
 
 @replaces(PARTITION, "print_rank_0", "debug", "force")

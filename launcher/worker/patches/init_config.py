@@ -31,6 +31,9 @@ def with_resolved_config(original: Any, init: Any, *args: Any, **kwargs: Any) ->
     config = copy.deepcopy(resolved.deepspeed)
     config.pop("scheduler", None)  # it may wait for a number of steps, and Init has no use for it
     autos.fill(config)
+    if "train_micro_batch_size_per_gpu" in config:
+        # Init does not know which ranks share a batch, and would check the total against all.
+        config.pop("train_batch_size", None)
     deepspeed.init_distributed()
     given["config_dict_or_path"] = init.resolved_config = config
     original(*call.args, **call.kwargs)

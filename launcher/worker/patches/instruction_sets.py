@@ -9,9 +9,14 @@ import os
 import sys
 from typing import Any
 
+from .. import ranks, session
 from .seam import wraps
 
 MODULE = "torch._inductor.cpu_vec_isa"
+
+
+def applies() -> bool:
+    return session.tuning().instruction_sets and ranks.on_cpu()
 
 
 @wraps(MODULE, "valid_vec_isa_list")

@@ -6,8 +6,13 @@ runs several times in a step. Our blocks keep the hook of each parameter instead
 
 from typing import Any
 
+from .. import session
 from ..compile.sharding import MARK
 from .seam import wraps
+
+
+def applies() -> bool:
+    return session.tuning().blocks
 
 
 @wraps("deepspeed.runtime.zero.stage3", "z3_leaf_parameter")

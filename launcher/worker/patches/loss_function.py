@@ -4,8 +4,13 @@ from typing import Any
 
 import torch
 
+from .. import session
 from ..compile import loss
 from .seam import replaces
+
+
+def applies() -> bool:
+    return session.tuning().loss
 
 
 @replaces("transformers.modeling_utils", "PreTrainedModel.loss_function")

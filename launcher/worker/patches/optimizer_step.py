@@ -16,10 +16,14 @@ OPTIMIZER = "DeepSpeedZeroOptimizer_Stage3"
 NORM_CHUNK = 1 << 16
 
 
+def applies() -> bool:
+    return session.tuning().optimizer
+
+
 @wraps(STAGE3, f"{OPTIMIZER}._setup_for_real_optimizer")
 def step_in_place(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
-    if session.current().plan.config.tuning.optimizer and not optimizer.offload_optimizer:
+    if not optimizer.offload_optimizer:
         copy_flat = optimizer.flatten
         optimizer.flatten = lambda parts: _as_one(parts) if _adjacent(parts) else copy_flat(parts)
         recorder.tuned("step on gradients in place", True)
@@ -46,7 +50,7 @@ def norm_in_one_pass(
 ) -> Any:
     # On other model-parallel ranks, DeepSpeed picks which gradients count.
     all_count = optimizer.model_parallel_rank == 0
-    if session.current().plan.config.tuning.optimizer and all_count and norm_type == 2:
+    if all_count and norm_type == 2:
         whole = [_as_one(gradients)] if _adjacent(gradients) else gradients
         gradients = [torch.stack(_partial_norms(whole))]
     return original(optimizer, gradients, params, norm_type)

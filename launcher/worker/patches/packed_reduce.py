@@ -13,11 +13,15 @@ from .optimizer_step import STAGE3
 from .seam import wraps
 
 
+def applies() -> bool:
+    return session.tuning().collectives
+
+
 @wraps(STAGE3, "reduce_scatter_coalesced", "tensors", "group")
 def pack_in_one_call(original: Any, tensors: list[torch.Tensor], group: Any = None) -> Any:
     import deepspeed.comm
 
-    if group is None or not session.current().plan.config.tuning.collectives:
+    if group is None:
         return original(tensors, group)
     count, rank = group.size(), group.rank()
     flat = [tensor.view(-1) for tensor in tensors]

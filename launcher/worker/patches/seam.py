@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from ...errors import Refusal
+from .. import ranks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # For maintainers: names of patches to leave out, to see whether their tests still need them.
@@ -25,11 +26,19 @@ class Seam:
     name: str
     parameters: tuple[str, ...]
     replacement: Callable[[Any], Any]
+    # Only speed depends on it, so where it has moved the job goes on, with a warning.
+    optional: bool = False
     applied: bool = False
 
     @property
     def package(self) -> str:
         return self.module.partition(".")[0]
+
+    @property
+    def wanted(self) -> bool:
+        """A patch that is for one device or one tuning key says so in a function `applies`."""
+        applies = getattr(sys.modules[self.replacement.__module__], "applies", lambda: True)
+        return self.patch not in os.environ.get(LEAVE_OUT, "").split(",") and applies()
 
     def require_module(self, package: Any) -> None:
         path = Path(package.__file__).parent.joinpath(*self.module.split(".")[1:])
@@ -51,15 +60,24 @@ class Seam:
         return owner, last
 
     def apply(self, module: ModuleType) -> None:
-        if self.applied or self.patch in os.environ.get(LEAVE_OUT, "").split(","):
+        if self.applied or not self.wanted:
             return
-        owner, name = self.locate(module)
+        try:
+            owner, name = self.locate(module)
+        except Refusal as refusal:
+            return self.give_up(refusal)
         original = getattr(owner, name)
         patched = self.replacement(original)
         setattr(owner, name, patched)
         self.applied = True
         if owner is module:
             _rebind(name, original, patched)
+        return None
+
+    def give_up(self, refusal: Refusal) -> None:
+        if not self.optional:
+            raise refusal
+        ranks.warn(f"{refusal} The job goes on without that patch, and may be slower.")
 
     def _moved(self, what: str) -> Refusal:
         return Refusal(
@@ -80,19 +98,22 @@ def _rebind(name: str, original: Any, patched: Any) -> None:
 SEAMS: list[Seam] = []
 
 
-def replaces(module: str, name: str, *parameters: str) -> Callable[[Function], Function]:
+def replaces(
+    module: str, name: str, *parameters: str, optional: bool = False
+) -> Callable[[Function], Function]:
     """Declare `function(original)` as what makes the replacement of `module.name`."""
 
     def declare(function: Function) -> Function:
-        SEAMS.append(
-            Seam(function.__module__.rpartition(".")[2], module, name, parameters, function)
-        )
+        patch = function.__module__.rpartition(".")[2]
+        SEAMS.append(Seam(patch, module, name, parameters, function, optional))
         return function
 
     return declare
 
 
-def wraps(module: str, name: str, *parameters: str) -> Callable[[Function], Function]:
+def wraps(
+    module: str, name: str, *parameters: str, optional: bool = False
+) -> Callable[[Function], Function]:
     """Declare `function(original, *args, **kwargs)` as the wrapper of `module.name`."""
 
     def declare(function: Function) -> Function:
@@ -104,7 +125,7 @@ def wraps(module: str, name: str, *parameters: str) -> Callable[[Function], Func
             return wrapper
 
         wrap.__module__ = function.__module__
-        replaces(module, name, *parameters)(wrap)
+        replaces(module, name, *parameters, optional=optional)(wrap)
         return function
 
     return declare

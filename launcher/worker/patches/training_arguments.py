@@ -5,16 +5,16 @@ bf16 is taken only with `use_cpu`.
 """
 
 import copy
-import dataclasses
 import os
 from typing import Any
 
 from ...config.settings import Key, Setting, Settings, explicit
 from ...errors import Refusal
 from .. import ranks, session
-from ..origin import calling_module, in_script
-from ..resolve import ENABLED, PRECISION
+from ..origin import in_script
+from ..resolve import ENABLED, PRECISION, auto_cast
 from ..tuning import sizes
+from ..typed_arguments import parsed_names, typed_in
 from .seam import replaces, wraps
 
 MODULE = "transformers.training_args"
@@ -32,17 +32,21 @@ KEYS_OF_ARGUMENTS: dict[str, Key] = {
 TYPED = "_mylaunch_typed"
 
 
+@wraps("argparse", "ArgumentParser.parse_known_args")
+def note_parsed_names(original: Any, *args: Any, **kwargs: Any) -> Any:
+    namespace, rest = original(*args, **kwargs)
+    parsed_names.update(getattr(namespace, "__dict__", ()))
+    return namespace, rest
+
+
 @replaces(MODULE, "TrainingArguments.__new__")
 def remember_what_was_typed(_: Any) -> Any:
     """Each subclass has an `__init__` of its own, and some fill fields before they call ours."""
 
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = object.__new__(cls)
-        if calling_module() in ("transformers.hf_argparser", "dataclasses"):  # these pass all
-            defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-            kwargs = {name: value for name, value in kwargs.items() if value != defaults.get(name)}
-        if kwargs:
-            vars(arguments)[TYPED] = kwargs
+        if typed := typed_in(cls, kwargs):
+            vars(arguments)[TYPED] = typed
         return arguments
 
     return staticmethod(new)
@@ -53,6 +57,7 @@ def with_resolved_config(original: Any, arguments: Any) -> None:
     typed = {k: v for k, v in vars(arguments).pop(TYPED, {}).items() if v is not None}
     current = session.current()
     current.request(_compile_request(typed))
+    current.read_parallelism(typed.get("parallelism_config"), "TrainingArguments")
     own = current.read_config(arguments.deepspeed or None, "TrainingArguments(deepspeed=)")
     known = current.resolve(own).settings
     for name, key in KEYS_OF_ARGUMENTS.items():
@@ -60,6 +65,8 @@ def with_resolved_config(original: Any, arguments: Any) -> None:
         if name in typed and (key[:3] != ADAM or any(k[:2] == ADAM[:2] for k in known)):
             setting = Setting(typed[name], in_script(f"TrainingArguments({name}=)"))
             own = session.merged(own, {key: setting})
+    if arguments.fp16:
+        own |= auto_cast(known, in_script("TrainingArguments(fp16=)"))
     resolved = current.resolve(own)
     _follow(arguments, resolved.settings, typed)
     if arguments.torch_compile or "torch_compile_backend" in typed:

@@ -1,6 +1,7 @@
 """What dynamo has done in this process, and a line of progress while it works."""
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -61,9 +62,12 @@ def describe(record: Record) -> None:
         for reason in counters["unimplemented"]
     )
     record.breaks = sum(counters["graph_break"].values())
-    breaks = {(_first_line(b.reason), _place(b.user_stack)) for b in utils.graph_break_reasons}
+    breaks = {(_explained(b.reason), _place(b.user_stack)) for b in utils.graph_break_reasons}
     placed = {reason for reason, _ in breaks}
-    breaks |= {(r, "") for r in map(_first_line, counters["graph_break"]) if r not in placed}
+    places = dict(refusals)
+    for message in counters["graph_break"]:
+        if _explained(message) not in placed:
+            breaks.add((_explained(message), places.get(message, "")))
     record.break_reasons = [Reason(text=t, place=p) for t, p in sorted(breaks)[:MOST_REASONS]]
     # One that the limit stopped has a reason too, but no code.
     recompiles = [m for m in utils.get_compilation_metrics() if m.recompile_reason and m.co_name]
@@ -73,6 +77,30 @@ def describe(record: Record) -> None:
 
 def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0][:300]
+
+
+def _explained(message: str) -> str:
+    """Dynamo's first line names only the kind of break. Its explanation names the call."""
+    explanation = re.search(r"Explanation: (.*)", message)
+    return _first_line(_first_line(message) + (f": {explanation[1]}" if explanation else ""))
+
+
+# Each time that dynamo could not trace something: its message, and the place.
+refusals: list[tuple[str, str]] = []
+
+
+def note_refusal(message: str, stack: Any) -> None:
+    refusals.append((message, _place(stack)))
+
+
+def break_since(mark: int) -> Reason | None:
+    """The first refusal from that index on that led to a break. Dynamo recovers from others."""
+    from torch._dynamo.utils import counters
+
+    recent = refusals[mark:]
+    breaks = [(message, place) for message, place in recent if message in counters["graph_break"]]
+    message, place = next(iter(breaks or recent), ("", ""))
+    return Reason(text=_explained(message), place=place) if message else None
 
 
 def _place(stack: Any) -> str:

@@ -12,7 +12,8 @@ from ...runs.directory import own_rank_dir, write_json
 from ...runs.records import RECORD_FILE, STEPS_FILE, Record, Step
 from ...runs.summary import summary_lines
 from .. import ranks, session
-from . import compiles
+from ..compile import cache
+from . import compiles, coverage
 
 WRITE_EVERY_SECONDS = 10
 
@@ -23,6 +24,7 @@ _compile_seconds_before = 0.0
 _steps_written = 0
 _last_write = 0.0
 _trains = False
+_whole_models: list[str] = []
 
 
 def tuned(choice: str, value: Any) -> None:
@@ -30,9 +32,9 @@ def tuned(choice: str, value: Any) -> None:
 
 
 def compiled(what: str) -> None:
-    if what not in record.compiled:
-        record.compiled.append(what)
-    write()
+    """For a whole model. Blocks are counted as they run."""
+    if what not in _whole_models:
+        _whole_models.append(what)
 
 
 def ran_eager(notice: str) -> None:
@@ -83,6 +85,8 @@ def step_ended() -> None:
         compiling = compiles.seconds() - _compile_seconds_before
         steps.append(Step(now - _step_began, compiling, _peak_bytes(), training=_trains))
         _step_began = None
+        if compiling:
+            cache.keep()  # at once, since the job may be killed
         if compiling or now - _last_write > min(WRITE_EVERY_SECONDS, len(steps) / 10):
             write()
 
@@ -99,6 +103,8 @@ def write() -> None:
     record.peak_bytes = _peak_bytes()
     record.memory_kind = "GPU" if torch.cuda.is_initialized() else "process"
     compiles.describe(record)
+    record.blocks = coverage.by_class()
+    record.compiled = _whole_models + [str(b) for b in record.blocks if b.whole or b.in_parts]
     folder = own_rank_dir()
     if folder is None:
         return
@@ -110,6 +116,8 @@ def write() -> None:
 
 
 def close(*, summary: bool) -> None:
+    if compiles.seconds():
+        cache.keep()
     if not record.engine_block:
         asked = session.current().plan.config.dynamo.backend not in (None, "no")
         if summary and asked:

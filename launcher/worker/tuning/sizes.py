@@ -4,41 +4,66 @@ from typing import Any
 
 from ...config.settings import AUTO
 from .. import ranks, session
-from ..compile.blocks import Module, find_blocks, full_shape, size
+from ..compile.blocks import (
+    NEGLIGIBLE,
+    Module,
+    find_blocks,
+    full_shape,
+    max_live_parameters,
+    size,
+)
 from ..recording import recorder
 
-# Below the first, the cost of starting a collective shows. The second is DeepSpeed's default.
-SMALLEST_BUCKET, LARGEST_BUCKET = 4_000_000, 500_000_000
-DEFAULT_PREFETCH = 50_000_000
+REDUCE, PREFETCH = "reduce_bucket_size", "stage3_prefetch_bucket_size"
+DEEPSPEED_DEFAULTS = {REDUCE: 500_000_000, PREFETCH: 50_000_000}
 
 
 def fill(config: dict[str, Any], model: Module) -> None:
     """Set the sizes that are `auto` or unset, in place."""
-    tuning = session.current().plan.config.tuning
+    tuning = session.tuning()
     zero = config["zero_optimization"]
     chosen: dict[str, Any] = {}
     if zero["stage"] == 3 and tuning.buckets:
-        block = max(map(size, find_blocks(model, config).values()), default=0)
-        bucket = min(max(block, SMALLEST_BUCKET), LARGEST_BUCKET)
-        chosen["reduce_bucket_size"] = bucket
-        # A GPU gathers while it computes, so it gains from looking further ahead.
-        ahead = 0 if ranks.device_type() == "cpu" else DEFAULT_PREFETCH
-        chosen["stage3_prefetch_bucket_size"] = max(bucket, ahead)
-    if zero["stage"] == 3 and tuning.collectives and ranks.device_type() == "cpu":
+        chosen |= buckets(config, model, on_cpu=ranks.on_cpu())
+    if zero["stage"] == 3 and tuning.collectives and ranks.on_cpu():
         chosen["contiguous_gradients"] = False  # gradients are sent from where they are
     chosen = {name: value for name, value in chosen.items() if _is_open(zero, name)}
     zero |= chosen
     for name, value in chosen.items():
         recorder.tuned(name, value)
+    zero |= {name: value for name, value in _formulas(model).items() if zero.get(name) == AUTO}
 
-    # What is still `auto` gets the formula of accelerate and the Trainer.
+
+def buckets(config: dict[str, Any], model: Module, *, on_cpu: bool) -> dict[str, int]:
+    """A block's worth of each, but no more than the job would have had without us.
+
+    A job that fitted must still fit. The one exception is a negligible size, below which the cost
+    of starting a collective shows.
+    """
+    zero, formulas = config["zero_optimization"], _formulas(model)
+    block = max(map(size, find_blocks(model, config).values()), default=0)
+    # A GPU gathers while it computes, so it gains from looking further ahead.
+    wanted = {REDUCE: block, PREFETCH: block if on_cpu else DEEPSPEED_DEFAULTS[PREFETCH]}
+    chosen = {}
+    for name, default in DEEPSPEED_DEFAULTS.items():
+        without_us = formulas[name] if zero.get(name) == AUTO else default
+        chosen[name] = max(min(wanted[name], without_us), NEGLIGIBLE)
+    live = max_live_parameters(config)
+    # DeepSpeed takes no bucket of 0.
+    return {
+        REDUCE: min(chosen[REDUCE], live or formulas[REDUCE]),
+        PREFETCH: min(chosen[PREFETCH], live),
+    }
+
+
+def _formulas(model: Module) -> dict[str, int]:
+    """What accelerate and the Trainer put in for `auto`."""
     hidden = _hidden_size(model)
-    formulas = {
-        "reduce_bucket_size": hidden * hidden,
-        "stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
+    return {
+        REDUCE: hidden * hidden,
+        PREFETCH: int(0.9 * hidden * hidden),
         "stage3_param_persistence_threshold": 10 * hidden,
     }
-    zero |= {name: value for name, value in formulas.items() if zero.get(name) == AUTO}
 
 
 def fill_auto(config: dict[str, Any], model: Module) -> None:

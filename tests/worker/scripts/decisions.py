@@ -149,6 +149,24 @@ def two_precisions():
 
 
 @case
+def fp16_casts_its_inputs():
+    with_file(deepspeed=STAGE_3, mixed_precision="fp16")
+    return {"loss": str(prepared(Accelerator())(**models.vectors(0)).dtype)}
+
+
+@case
+def fp16_of_the_trainer():
+    with_file(deepspeed=STAGE_3)
+    return TrainingArguments("trainer", fp16=True).hf_deepspeed_config.config["fp16"]
+
+
+@case
+def fp16_section_of_the_user():
+    with_file(deepspeed={"fp16": {"enabled": "auto"}}, mixed_precision="fp16")
+    return {"section": prepared(Accelerator()).config["fp16"]}
+
+
+@case
 def accumulation_of_the_script():
     with_file(deepspeed=STAGE_3)
     accelerator = Accelerator(gradient_accumulation_steps=4)

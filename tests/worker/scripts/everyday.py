@@ -123,20 +123,14 @@ def frozen_embeddings():
     return parity(model, tokens)
 
 
-def checkpointed(reentrant):
-    model = models.llama()
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
-    return parity(model, tokens)
-
-
 @case
 def checkpointing():
-    return checkpointed(False)
+    return parity(models.checkpointed(models.llama()), tokens)
 
 
 @case
 def reentrant_checkpointing():
-    return checkpointed(True)
+    return parity(models.checkpointed(models.llama(), reentrant=True), tokens)
 
 
 @case

@@ -2,19 +2,23 @@
 
 import copy
 import gc
+import importlib
 import json
 import os
 import sys
 import time
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import deepspeed
 import torch
 from torch._dynamo.utils import counters
 
-RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else "cpu"
+# The defaults serve the pytest process, which only collects the tests that ranks will run.
+RANK, RANKS = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
+LOCAL_RANK = int(os.getenv("LOCAL_RANK", 0))
+DEVICE = torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else "cpu"
 CASES = {}
 
 
@@ -52,6 +56,26 @@ def compile_counts():
     }
 
 
+def ours(module):
+    """A module of the mylaunch that runs in this rank."""
+    return importlib.import_module(f"_mylaunch.{module}")
+
+
+def compiled_parity(model, batch, **options):
+    """`parity` from a fresh start, with dynamo's counts and what the summary would say."""
+    torch._dynamo.reset()
+    counters.clear()
+    ours("worker.recording.coverage")._outcomes.clear()
+    result = parity(model, batch, **options)
+    recorder = ours("worker.recording.recorder")
+    recorder.write()
+    record = recorder.record.model_copy(update={"eager": []})
+    warnings = ours("runs.summary").warnings(record)
+    return SimpleNamespace(
+        **result, **compile_counts(), compiled=record.compiled, warnings=warnings, record=record
+    )
+
+
 def message_of(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
@@ -62,8 +86,13 @@ def message_of(function, *args, **kwargs):
 
 def whole(model):
     """The weights, through DeepSpeed's own gather."""
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return {name: p.detach().float().cpu().clone() for name, p in model.named_parameters()}
+    named, weights = list(model.named_parameters()), {}
+    # There are only a few buffers for weights that are on NVMe.
+    swapped = any(getattr(p, "nvme_swapper", None) for _, p in named)
+    for group in [[pair] for pair in named] if swapped else [named]:
+        with deepspeed.zero.GatheredParameters([p for _, p in group]):
+            weights |= {name: p.detach().float().cpu().clone() for name, p in group}
+    return weights
 
 
 def distance(first, second):

@@ -1,5 +1,7 @@
 """Tiny models without dropout, and seeded batches for them."""
 
+import contextvars
+
 import torch
 import transformers as hf
 from torch import nn
@@ -11,6 +13,7 @@ SMALL = {
     "intermediate_size": 24,
     "num_attention_heads": 2,
 }
+SCALE = contextvars.ContextVar("scale", default=0.5)  # dynamo cannot trace its `get`
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -18,9 +21,9 @@ def llama(layers=10, **options):
     return hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_hidden_layers=layers, **options))
 
 
-def gpt2():
+def gpt2(layers=10, **options):
     dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    sizes = {"vocab_size": VOCABULARY, "n_embd": WIDTH, "n_layer": 10, "n_head": 2}
+    sizes = {"vocab_size": VOCABULARY, "n_embd": WIDTH, "n_layer": layers, "n_head": 2, **options}
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0))
 
 
@@ -34,15 +37,21 @@ def t5():
     return hf.T5ForConditionalGeneration(config)
 
 
-def mixtral():
+def mixtral(layers=10, **options):
     experts = {"num_local_experts": 16, "num_experts_per_tok": 1, "num_key_value_heads": 2}
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, **experts, num_hidden_layers=10))
+    config = hf.MixtralConfig(**SMALL, **experts, **options, num_hidden_layers=layers)
+    return hf.MixtralForCausalLM(config)
 
 
 def vit():
     sizes = {k: v for k, v in SMALL.items() if k != "vocab_size"}
     config = hf.ViTConfig(**sizes, **NO_DROPOUT, num_hidden_layers=10, image_size=8, patch_size=4)
     return hf.ViTForImageClassification(config)
+
+
+def checkpointed(model, reentrant=False):
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    return model
 
 
 class Block(nn.Module):
