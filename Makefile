@@ -3,11 +3,13 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 CONFIG ?= configs/z3_compile.yaml
 SCRIPT ?= train.py
+FOR ?= 3.12
+RESULTS ?= gpu-results.json
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 MYLAUNCH := $(BIN)/mylaunch
 
-.PHONY: train submit bench lint reference test test-cluster test-download test-gpu test-oldest faults
+.PHONY: train submit bench lint reference test test-cluster test-download gpu-bundle test-gpu test-oldest faults
 .DEFAULT_GOAL := train
 
 $(INSTALLED): setup.py $(CONSTRAINTS) scripts/mylaunch
@@ -47,7 +49,9 @@ test-download: $(INSTALLED)
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-test-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU, and torch finds none. Nothing was run.")'
-	$(BIN)/python -m pytest -m gpu -n 4 tests/worker/test_gpu.py $(PYTEST)
-	$(BIN)/python scripts/benchmark/run.py --workloads smollm2 --dtypes bf16 --rounds 1
+gpu-bundle: $(INSTALLED)
+	$(BIN)/python -m scripts.gpu.bundle $(FOR)
+
+# With the node's own Python, and no network.
+test-gpu:
+	$(PYTHON) -m scripts.gpu.check --results "$(RESULTS)" $(if $(REHEARSE),--rehearse) $(PARTS)

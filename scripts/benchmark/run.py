@@ -47,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=20 if ON_GPU else 4, help="timed, a round")
     parser.add_argument("--profile", action="store_true", help="print one step's profile")
+    parser.add_argument("--json", type=Path, help="a file that gets each run's figures as it ends")
     return parser.parse_args()
 
 
@@ -115,7 +116,7 @@ def print_table(rounds: dict[str, list[dict[str, Any]]], tokens: int) -> None:
 
 
 def main() -> int:
-    args, failed = parse_arguments(), False
+    args, failed, runs = parse_arguments(), False, []
     for workload in args.workloads:
         for dtype in args.dtypes:
             rounds: dict[str, list[dict[str, Any]]] = {}
@@ -125,6 +126,16 @@ def main() -> int:
                         print(f"{workload} {dtype}, round {number + 1}: {name}", file=sys.stderr)
                         if measured := run_once(args, name, workload, dtype, Path(folder)):
                             rounds.setdefault(name, []).append(measured)
+                            runs.append(
+                                {
+                                    "workload": workload,
+                                    "dtype": dtype,
+                                    "contender": name,
+                                    **measured,
+                                }
+                            )
+                        if args.json:
+                            args.json.write_text(json.dumps(runs))
                         failed |= measured is None
             device = torch.cuda.get_device_name() if ON_GPU else "CPU"
             print(f"\n{workload}, {dtype}, {args.ranks} ranks on {device}\n")

@@ -79,6 +79,31 @@ def uneven_shards():
     return parity(Net(layers=3), vectors, zero_optimization={"reduce_bucket_size": 500})
 
 
+class Scales(torch.nn.Module):
+    """257 elements, so that each block lies one element further off alignment."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = (torch.nn.Parameter(torch.ones(n, 1)) for n in (256, 1))
+
+    def forward(self, x):
+        return (x * self.scale.T).tanh() + self.shift
+
+
+@case
+def odd_offsets():
+    model = torch.nn.Sequential(*(Scales() for _ in range(4)))
+
+    def batch(seed):
+        return {"x": torch.randn(8, 256, generator=torch.Generator().manual_seed(seed))}
+
+    def loss(model, batch):
+        return model(batch["x"].requires_grad_()).square().mean()
+
+    result = parity(model, batch, loss=loss)
+    return result | {"aligned": [block.scale.data_ptr() % 16 == 0 for block in model]}
+
+
 @case
 def walks():
     """How often DeepSpeed lists a block's weights in a step."""

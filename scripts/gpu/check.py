@@ -1,0 +1,163 @@
+"""`make test-gpu`: run the parts in order with this Python, and keep their results in one JSON.
+
+It imports only the standard library, and changes nothing in the node's environment.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from . import BUNDLE, REQUIREMENTS, ROOT
+
+FORMAT = 1
+# A part is interrupted after this long, and then has a moment to report: under 8 minutes in all.
+SECONDS, SECONDS_TO_REPORT = 440, 20
+FLASH, GRAPHS = "tests/worker/test_flash_attention.py", "tests/worker/test_graphs.py"
+ONE_GRAPH = f"{FLASH}::test_every_block_is_one_graph"
+
+
+def marked(part: str) -> list[str]:
+    return ["tests/worker/test_gpu.py", "-m", f"gpu(part='{part}')"]
+
+
+# The most telling first. Each is the arguments of pytest, or the contenders of the benchmark.
+PARTS = {
+    "main-job": marked("main-job"),
+    "flash": ["--backend=inductor", f"{ONE_GRAPH}[padded-True]", f"{ONE_GRAPH}[packed-True]"],
+    "benchmark": ["mylaunch", "mylaunch-eager", "stock-eager", "fsdp2"],
+    "two-ranks": marked("two-ranks"),
+    "saving": marked("saving"),
+    "everyday": marked("everyday"),
+    "graphs": [FLASH, GRAPHS],
+    "styles": marked("styles"),
+    "modes": marked("modes"),
+    "benchmark-stock": ["mylaunch", "stock-compile", "deepcompile"],
+}
+DESCRIBE = """
+import importlib.metadata, json, platform, torch
+names = "torch", "deepspeed", "accelerate", "transformers"
+print(json.dumps({
+    "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
+    "python": platform.python_version(),
+    **{name: importlib.metadata.version(name) for name in names},
+}))
+"""
+
+
+def unpack_what_is_missing(site: Path) -> None:
+    """pip says what the node lacks, and only that is taken: the node's own packages stay in use."""
+    if not REQUIREMENTS.exists():
+        return
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index"]
+    asked = [*pip, "--dry-run", "--report", "-", "--find-links", BUNDLE, "-r", REQUIREMENTS]
+    done = subprocess.run(asked, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        sys.exit(
+            f"{sys.executable} and the bundle do not add up: see above. It needs torch, accelerate "
+            f"and transformers of its own, and a bundle from `make gpu-bundle FOR={version}`."
+        )
+    if wheels := [item["download_info"]["url"] for item in json.loads(done.stdout)["install"]]:
+        subprocess.run([*pip, "--no-deps", "--no-compile", "--target", site, *wheels], check=True)
+
+
+def environment_with(site: Path) -> dict[str, str]:
+    search = filter(None, [str(site), str(ROOT), os.environ.get("PYTHONPATH")])
+    programs = [*os.get_exec_path(), str(site / "bin")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search), "PATH": os.pathsep.join(programs)}
+
+
+def run(command: list[Any], env: dict[str, str], seconds: float) -> str:
+    process = subprocess.Popen([sys.executable, *command], cwd=ROOT, env=env, process_group=0)
+    try:
+        return "failed" if process.wait(seconds) else "passed"
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_TO_REPORT)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_tests(arguments: list[str], report: Path, env: dict[str, str], seconds: float) -> Any:
+    workers = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
+    options = ["--on-gpus", f"--numprocesses={workers}", "--dist=loadgroup", f"--junitxml={report}"]
+    outcome = run(["-m", "pytest", "--quiet", *options, *arguments], env, seconds)
+    tests = {}
+    for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+        problem = next(iter(case), None)
+        tests[case.get("name", "").partition("@")[0]] = {
+            "outcome": "passed" if problem is None else problem.tag,
+            "seconds": float(case.get("time", 0)),
+            **({} if problem is None else {"text": (problem.text or "")[-4000:]}),
+        }
+    return {"outcome": outcome, "tests": tests}
+
+
+def run_benchmark(
+    contenders: list[str], report: Path, env: dict[str, str], seconds: float, on_gpu: bool
+) -> Any:
+    workload, dtype = ("llama1b", "bf16") if on_gpu else ("shallow", "fp32")
+    contenders = [name for name in contenders if on_gpu or name != "deepcompile"]
+    options = ["--workloads", workload, "--dtypes", dtype, "--rounds", "1", "--json", report]
+    outcome = run(["scripts/benchmark/run.py", *options, "--contenders", *contenders], env, seconds)
+    return {"outcome": outcome, "runs": json.loads(report.read_text()) if report.exists() else []}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--results", type=Path, default=Path("gpu-results.json"))
+    parser.add_argument("--rehearse", action="store_true", help="on CPUs, with more time")
+    args = parser.parse_args()
+    if unknown := [part for part in args.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}. The parts are {', '.join(PARTS)}.")
+    return args
+
+
+def check(args: argparse.Namespace, scratch: Path) -> bool:
+    unpack_what_is_missing(scratch / "site")
+    env = environment_with(scratch / "site")
+    described = subprocess.run([sys.executable, "-c", DESCRIBE], env=env, capture_output=True)
+    if described.returncode:
+        cause = described.stderr.decode().strip().rpartition("\n")[2]
+        sys.exit(f"{cause}. Set PYTHON to the node's own, and bring `make gpu-bundle`'s folder.")
+    machine = json.loads(described.stdout)
+    if not (machine["gpus"] or args.rehearse):
+        sys.exit("torch finds no CUDA GPU, so nothing was run. REHEARSE=1 runs the parts on CPUs.")
+
+    # The parts of earlier calls stay, if they are from such a machine.
+    results = {"format": FORMAT, "machine": machine, "parts": {}}
+    earlier = json.loads(args.results.read_text()) if args.results.exists() else {}
+    if (earlier.get("format"), earlier.get("machine")) == (FORMAT, machine):
+        results = earlier
+    seconds, all_passed = SECONDS * (1 if machine["gpus"] else 4), True
+    for part in args.parts or PARTS:
+        began, report = time.monotonic(), scratch / f"{part}.report"
+        if part.startswith("benchmark"):
+            result = run_benchmark(PARTS[part], report, env, seconds, bool(machine["gpus"]))
+        else:
+            result = run_tests(PARTS[part], report, env, seconds)
+        result["seconds"] = round(time.monotonic() - began)
+        results["parts"][part] = result
+        args.results.write_text(json.dumps(results, indent=1))
+        print(f"{part}: {result['outcome']} in {result['seconds']} s", flush=True)
+        all_passed &= result["outcome"] == "passed"
+    return all_passed
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="mylaunch-gpu-") as folder:
+        sys.exit(not check(parse_arguments(), Path(folder)))
