@@ -49,7 +49,7 @@ def activate(config: Plan) -> None:
     """Turn the integration on in this process, before it builds an Accelerator, Init or engine."""
     from .boot import PRIVATE_NAME
     from .console import say
-    from .worker.activate import activate_in_foreign_process
+    from .integration.activate import activate_in_foreign_process
 
     if PRIVATE_NAME in sys.modules:
         say("mylaunch started this process, so its --config holds, and activate() does nothing.")

@@ -10,18 +10,18 @@ import os
 import sys
 
 PRIVATE_NAME = "_mylaunch"
+FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def command(module: str, *arguments: str) -> list[str]:
-    """The command line that runs `main()` of one of our modules, such as "worker.main"."""
+    """The command line that runs `main()` of one of our modules, such as "worker"."""
     return [sys.executable, os.path.abspath(__file__), module, *arguments]
 
 
 def _run() -> int:
-    folder = os.path.dirname(os.path.abspath(__file__))
     if not sys.flags.safe_path:
         del sys.path[0]
-    spec = importlib.util.spec_from_file_location(PRIVATE_NAME, os.path.join(folder, "__init__.py"))
+    spec = importlib.util.spec_from_file_location(PRIVATE_NAME, os.path.join(FOLDER, "__init__.py"))
     assert spec and spec.loader
     sys.modules[PRIVATE_NAME] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)

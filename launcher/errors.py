@@ -1,5 +1,7 @@
 """The errors that users see as a message, without a traceback."""
 
+from .redaction import redact
+
 
 class MylaunchError(Exception):
     """Something went wrong, and the message names the cause and the fix."""
@@ -13,5 +15,5 @@ class Refusal(MylaunchError):
     exit_status = 2
 
     def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
-        self.problems = problems
+        self.problems = tuple(map(redact, problems))
+        super().__init__("\n".join(self.problems))

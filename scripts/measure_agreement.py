@@ -11,10 +11,10 @@ from pathlib import Path
 
 from torch.distributed import TCPStore
 
+from launcher.config.agreement import agree, node_facts
 from launcher.config.load import load_plan
 from launcher.config.plan import Job
 from launcher.errors import Refusal
-from launcher.runs.agreement import agree, node_facts
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "z3_compile.yaml"
 REPEATS = 5

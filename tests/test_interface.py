@@ -11,12 +11,18 @@ import launcher
 from tests.support import ROOT, environment
 
 CONFIG = ROOT / "configs/z3_compile.yaml"
+# The modules at the top of the package, such as `errors`, are for all.
 MAY_IMPORT = {
     "config": set(),
-    "runs": {"config"},
-    "cluster": {"config", "runs"},
-    "worker": {"config", "runs"},
-    "cli": {"config", "runs", "cluster", "worker"},
+    "runtime": set(),
+    "runs": {"config", "runtime"},
+    "supervision": {"config", "runtime", "runs"},
+    "cluster": {"config", "supervision"},
+    "compile": {"config", "runtime", "runs"},
+    "tuning": {"config", "runtime", "runs"},
+    "weights": {"config", "runtime", "runs"},
+    "integration": {"config", "runtime", "runs", "compile", "tuning", "weights"},
+    "cli": {"config", "runs", "cluster", "compile", "weights", "integration"},
 }
 
 
@@ -53,3 +59,7 @@ def test_imports_go_one_way(layer):
                 assert level or "launcher" not in tops, f"{file}: imports must be relative"
                 if level == depth:
                     assert tops & MAY_IMPORT.keys() <= MAY_IMPORT[layer] | {layer}, file
+
+
+def test_every_folder_has_its_place_in_that_order():
+    assert {file.parent.name for file in ROOT.glob("launcher/*/__init__.py")} == MAY_IMPORT.keys()

@@ -46,7 +46,8 @@ def main(argv: list[str]) -> int:
 def _trial(
     job: "Job", folder: Path, steps: int, changes: dict[Any, Any], eager_random: bool = False
 ) -> "Trial":
-    from ..cluster.local import run_here
+    from ..cluster.layout import Layout
+    from ..cluster.node import run_here
     from ..config.plan import Plan
     from ..config.settings import Setting
     from ..runs.comparison import Trial
@@ -66,7 +67,7 @@ def _trial(
     forced = {key: Setting(value, "mylaunch compare", True) for key, value in changes.items()}
     say(f"compare: {steps} steps, {folder.name}")
     with clean_stdout():
-        status = run_here(replace(job, plan=Plan(job.plan.settings | forced)))
+        status = run_here(replace(job, plan=Plan(job.plan.settings | forced)), Layout.of(job))
     if status:
         error = MylaunchError(f"The {folder.name} trial failed, so there is nothing to compare.")
         error.exit_status = status

@@ -8,12 +8,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..console import say, warn
+from ..redaction import HIDDEN, redact_data
 from .options import plan_from, plan_parser
 
 if TYPE_CHECKING:
     from ..config.settings import Settings
 
-# This output gets pasted into bug reports.
+# This output gets pasted into bug reports, so any variable that may be a secret is hidden.
 _SECRET = re.compile(r"(?i)token|key|secret|pass|cred|auth|cookie|://.*@")
 _EXAMPLES = """\
 examples:
@@ -54,23 +55,25 @@ def main(argv: list[str]) -> int:
         "warnings": [*plan.notes, *resolved.overrides, *warnings],
     }
     # JSON has no infinity, which is how some configs say "never".
-    print(json.dumps(json.loads(_dumps(result), parse_constant=str), indent=2))
+    print(json.dumps(redact_data(json.loads(_dumps(result), parse_constant=str)), indent=2))
     return 0
 
 
 def _with_defaults(given: Settings) -> Settings:
     """Our keys in the order of the schema, each with the default if nobody set it."""
     from ..config.own_keys import FIELDS, OPEN_SECTIONS, section_of
-    from ..config.settings import Setting, below
+    from ..config.settings import Setting, below, shown
 
     settings: Settings = {}
     for key, field in FIELDS.items():
         if section_of(field):
             continue
         found = below(given, *key)
-        for name, setting in found.items() if key == ("launch", "env") else ():
-            if _SECRET.search(f"{name[-1]}={setting.value}"):
-                found[name] = Setting("(not shown)", setting.source)
+        for name, setting in found.items():
+            may_be_secret = key == ("launch", "env") and _SECRET.search(
+                f"{name[-1]}={setting.value}"
+            )
+            found[name] = Setting(HIDDEN, setting.source) if may_be_secret else shown(name, setting)
         if key in OPEN_SECTIONS:
             order = {part: n for n, part in enumerate(dict.fromkeys(name[:2] for name in found))}
             found = dict(sorted(found.items(), key=lambda item: order[item[0][:2]]))

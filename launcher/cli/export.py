@@ -13,7 +13,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("checkpoint", metavar="CHECKPOINT_DIR", type=Path)
     parser.add_argument("output", metavar="OUTPUT_DIR", type=Path, help="a new or empty folder")
     args = parser.parse_args(argv)
-    from ..worker.weights.export import export
+    from ..weights.export import export
 
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed prints its progress
         export(args.checkpoint, args.output)

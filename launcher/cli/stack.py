@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 
 from ..config.plan import Plan
-from ..worker.checks import check, quiet
-from ..worker.resolve import Resolved, resolve
+from ..integration.checks import check, quiet
+from ..integration.resolve import Resolved, resolve
 
 
 @contextlib.contextmanager

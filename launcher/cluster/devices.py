@@ -1,12 +1,18 @@
-"""How many GPUs the ranks will see, without importing torch."""
+"""What this node has for its ranks, found out without importing torch: GPUs and a compiler."""
 
 import glob
 import os
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping
 from importlib import metadata
 from itertools import takewhile
+
+from ..config.schema import Config
+from ..errors import Refusal
 
 CPU_RANKS = 2
 
@@ -48,3 +54,30 @@ def _rocm_count(environ: Mapping[str, str]) -> int:
             devices = environ[name].split(",")
             return len(list(takewhile(lambda device: device.strip() not in ("", "-1"), devices)))
     return len(glob.glob("/sys/bus/pci/drivers/amdgpu/*/drm/renderD*"))
+
+
+def require_compiler(config: Config, gpus: int, environ: Mapping[str, str]) -> None:
+    """A missing compiler would otherwise show minutes later, as a traceback on every rank."""
+    if config.dynamo.backend == "inductor" and not config.dynamo.disable:
+        user, default = "Inductor", "g++"
+    elif config.deepspeed and not gpus:
+        user, default = "DeepSpeed on CPU", "c++"
+    else:
+        return
+    compiler = environ.get("CXX") or default
+    path = environ.get("PATH")
+    if shutil.which(compiler, path=path) or shutil.which(_program(compiler), path=path):
+        return
+    missing = f"CXX={compiler} is not a program" if environ.get("CXX") else f"there is no {default}"
+    raise Refusal(
+        f"{user} needs a C++ compiler, and {missing} on {socket.gethostname()}. "
+        "Install one (apt install g++) or point CXX to it."
+    )
+
+
+def _program(command: str) -> str:
+    """The first word of a command such as "ccache g++"."""
+    try:
+        return shlex.split(command)[0]
+    except (ValueError, IndexError):
+        return command

@@ -1,145 +1,93 @@
-"""The front process on one node: it starts the agent, passes signals on, and outlives it.
+"""The end of every way in: this node's Placement, and its share of the job."""
 
-Each of the two cleans up if the other is killed. See the `agent` package for the rest.
-"""
-
-import contextlib
-import json
+import functools
 import os
-import secrets
-import select
 import signal
 import socket
-import subprocess
-import threading
-import time
-from collections.abc import Iterator
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from .. import boot
-from ..config.plan import Job
-from ..console import say, warn
-from ..runs.cause import Cause, record_end
-from ..runs.diagnosis import explain_stop, signal_name
-from ..runs.directory import RunDirectory
-from .agent import cleanup
-from .agent.environment import describe_ranks, node_environment
-from .agent.signals import HANDLED, Signals, signals_to_handle
-from .placement import Placement
-
-# How much longer than the ranks' own limit an agent may take to stop, before we kill it.
-AGENT_PATIENCE = 15
+from ..config.endpoint import parse_endpoint
+from ..config.plan import Job, Placement
+from ..console import say
+from ..errors import MylaunchError, Refusal
+from ..supervision import front
+from ..supervision.network import is_loopback
+from .devices import CPU_RANKS, gpu_count, require_compiler
+from .layout import Layout
 
 
-def run_node(job: Job, placement: Placement, *, dry_run: bool = False) -> int:
-    """Run this node's share of the job, and return the job's exit status."""
-    variables = node_environment(job, placement)
-    if dry_run:
-        print(describe_ranks(job, placement, variables))
-        return 0
-    _fill_standard_streams()
-    token = secrets.token_hex(8)
-    line, agents_end = socket.socketpair()
-    with line, _catching_signals() as caught:
-        with agents_end:
-            agent = _start_agent(agents_end, {**os.environ, **variables, cleanup.MARK: token})
-        request = {"job": job.to_json(), "placement": asdict(placement), "token": token}
-        with contextlib.suppress(OSError):
-            line.sendall(json.dumps(request, default=str).encode() + b"\n")
-        signals = Signals()
-        facts = _follow(line, caught, signals, job.plan.config.launch.grace)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            agent.wait(1)
-        agent.kill()
-        agent.wait()
-        if "status" in facts:
-            return facts["status"]
-        return _clean_up_after(agent.returncode, facts, token, placement, signals)
+def run_here(job: Job, layout: Layout, *, dry_run: bool = False) -> int:
+    placement = place(job, layout)
+    if threads := _threads_on_shared_machine(placement, os.environ):
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    return front.run_node(job, placement, dry_run=dry_run)
 
 
-def _fill_standard_streams() -> None:
-    """After `>&-`, the next file that anyone opens would be taken for stdout."""
-    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-        try:
-            os.fstat(descriptor)
-        except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-            if name == "stdout":
-                warn("stdout is closed. The job goes on; its output is in the logs.")
+def rank_environment(job: Job) -> dict[str, str]:
+    return {**os.environ, **job.plan.config.launch.env}
 
 
-def _start_agent(line: socket.socket, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    # Blocked until the agent has its handlers: a scheduler signals every process of a job.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
-    try:
-        return subprocess.Popen(
-            boot.command("cluster.agent.main", str(line.fileno())),
-            env=environment,
-            pass_fds=[line.fileno()],
-            start_new_session=True,
+def place(job: Job, layout: Layout) -> Placement:
+    """Where this node stands, once it is known that it can run its ranks."""
+    environ = rank_environment(job)
+    gpus = gpu_count(environ)
+    nproc, nnodes, rank, endpoint = (
+        layout.given(name) for name in ("nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint")
+    )
+    if nproc and 0 < gpus < nproc.value:
+        raise Refusal(
+            f"launch.nproc_per_node is {nproc}, but this node has {gpus} visible GPU(s). "
+            f"Use --nproc-per-node {gpus}, or leave it unset."
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-@contextlib.contextmanager
-def _catching_signals() -> Iterator[int]:
-    """Yield a pipe with one byte for each signal."""
-    caught, write_end = os.pipe()
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in signals_to_handle():
-            previous[number] = signal.signal(number, lambda n, _: os.write(write_end, bytes([n])))
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        os.close(caught)
-        os.close(write_end)
-
-
-def _follow(line: socket.socket, caught: int, signals: Signals, grace: float) -> dict[str, Any]:
-    """Pass signals on until the agent ends, and return what it told us about the job."""
-    heard = b""
-    deadline = float("inf")
-    with contextlib.suppress(ConnectionError):
-        while time.monotonic() < deadline:
-            # With a time-out, since a signal that another thread takes does not wake this one.
-            ready = select.select([line.fileno(), caught], [], [], 0.5)[0]
-            if line.fileno() in ready:
-                if not (more := line.recv(65536)):
-                    break
-                heard += more
-            elif ready:
-                signals.receive(number := os.read(caught, 1)[0])
-                if signals.stop:
-                    limit = AGENT_PATIENCE + (0 if signals.kill else grace)
-                    deadline = min(deadline, time.monotonic() + limit)
-                with contextlib.suppress(OSError):
-                    line.sendall(b"%d\n" % (signal.SIGKILL if signals.kill else number))
-    lines = heard.split(b"\n")[:-1]
-    return {name: value for text in lines for name, value in json.loads(text).items()}
-
-
-def _clean_up_after(
-    code: int, facts: dict[str, Any], token: str, placement: Placement, signals: Signals
-) -> int:
-    pids = cleanup.end_processes(lambda: cleanup.marked(token))
-    cleanup.remove_shared_memory(facts.get("store"), pids | set(facts.get("pids", ())))
-    cleanup.remove_temp_dir(facts.get("temp_dir"))
-    host = socket.gethostname()
-    if signals.stop:
-        cause = explain_stop(signals.stop)
+    ranks = nproc.value if nproc else gpus or CPU_RANKS
+    nodes = nnodes.value if nnodes else 1
+    if rank and rank.value >= nodes:
+        raise Refusal(
+            f"launch.node_rank is {rank}, but the job has {nodes} node(s), counted from 0. "
+            "Give every node the same --nnodes and a --node-rank below it."
+        )
+    if nodes == 1:
+        placement = Placement(ranks)
+    elif rank and endpoint:
+        placement = Placement(
+            ranks, nodes, rank.value, parse_endpoint(endpoint.value), layout.hosts
+        )
     else:
-        fate = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with status {code}"
-        status = 128 - code if code < 0 else code or 1
-        cause = Cause("launcher", status, f"the launcher's agent on {host} {fate}", host)
-    if "run_dir" in facts:
-        record_end(
-            RunDirectory(Path(facts["run_dir"])), facts["attempt"], placement.node_rank, cause
+        wanted = {"--node-rank R": rank, "--rdzv-endpoint HOST:PORT": endpoint}
+        raise Refusal(
+            f"launch.nnodes is {nnodes}, but nothing says where the other nodes are. Add "
+            f"{' and '.join(flag for flag, value in wanted.items() if not value)} on each node, "
+            "give a --hostfile, or use Slurm (mylaunch submit). For this node alone: --nnodes 1."
         )
-    say(cause.render())
-    return cause.status
+    require_compiler(job.plan.config, gpus, environ)
+    return placement
+
+
+def _threads_on_shared_machine(placement: Placement, environ: Mapping[str, str]) -> int | None:
+    """A rank's threads where not all visible cores are this node's."""
+    cores = visible = len(os.sched_getaffinity(0))
+    if (allocated := environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        cores = min(cores, int(allocated))
+    elif placement.endpoint and is_loopback(placement.endpoint[0]):
+        cores //= placement.nnodes
+    return max(1, cores // placement.nproc_per_node) if cores < visible else None
+
+
+def entry_point(main: Callable[[], int]) -> Callable[[], int]:
+    """For a launcher that we start on another node: it reports errors as the command does."""
+
+    @functools.wraps(main)
+    def reporting() -> int:
+        try:
+            return main()
+        except MylaunchError as error:
+            say(f"on {socket.gethostname()}: {error}")
+            return error.exit_status
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+
+    return reporting
+
+
+def exit_status(returncode: int) -> int:
+    return 128 - returncode if returncode < 0 else returncode

@@ -1,1 +1,6 @@
-"""Files and flags -> one validated, frozen Plan that remembers each value's source. No torch."""
+"""Files, the environment and flags become one checked, frozen Plan that knows each value's source.
+
+`load` is the way through. `reading` turns bytes into settings, `accelerate` and `deepspeed` put
+those two kinds of file into our keys, and `own_keys` holds ours to the `schema`. `settings` has the
+one rule by which two sources combine. Nothing here imports torch.
+"""

@@ -8,8 +8,7 @@ from . import deepspeed, machines
 from .findings import Findings, about, nearest
 from .paths import locate
 from .precedence import combine
-from .reading.tree import as_text
-from .settings import Key, Setting, Settings, below, dotted
+from .settings import Key, Setting, Settings, as_text, below, dotted
 
 _ZERO = ("deepspeed", "zero_optimization")
 STAGE = (*_ZERO, "stage")

@@ -17,16 +17,18 @@ from .precedence import combine
 from .reading import read_document, read_file
 from .reading.json_text import looks_like_json
 from .reading.text import decode
-from .reading.tree import as_text
 from .reading.yaml_text import plain_scalar
-from .settings import AUTO, Key, Setting, Settings, flatten
+from .settings import AUTO, Key, Setting, Settings, as_text, flatten
 
 COMPILE = ("deepspeed", "compile")
 BACKEND = ("dynamo", "backend")
 # `compile.enabled: true` asks for compile and names no backend, so it has no place in `dynamo`.
 COMPILE_REQUEST = (*COMPILE, "enabled")
 
-_NAMES_TEXT = re.compile(r".*(path|name|dir|tag|group|team|project|workspace|key|file|comment)s?")
+# Keys whose last word says that they hold text. For all others, DeepSpeed's types decide later.
+_NAMES_TEXT = re.compile(
+    r"(.*_)?((path|name|dir|tag|team|project|workspace|key|file|comment)s?|group)"
+)
 _PLACEHOLDER = re.compile(r"\$\w+|\$\{.+\}|\{\{.+\}\}|<[\w -]+>")
 
 
@@ -81,7 +83,11 @@ def clean(settings: Settings, findings: Findings) -> Settings:
         # An empty section is as good as none, except that it turns on a ZeRO feature.
         elif not isinstance(setting.value, dict) or key[1:-1] == ("zero_optimization",):
             current, value = _current_form(key, _value(key, setting))
-            one = {current: Setting(value, setting.source, setting.forced, setting.fallback)}
+            typed = as_text(setting)
+            is_a_reading = (
+                current == key and value not in (typed, AUTO, None) and not isinstance(typed, tuple)
+            )
+            one = {current: replace(setting, value=value, text=typed if is_a_reading else None)}
             cleaned = combine(cleaned, one, findings) if current in cleaned else cleaned | one
     return _with_old_compile_keys(cleaned, old, findings)
 
@@ -175,7 +181,7 @@ def _inline_text(config: str) -> str | None:
     if looks_like_json(config):
         return config
     try:
-        text = decode(base64.urlsafe_b64decode(config), shorten(config, 40))
+        text = decode(base64.urlsafe_b64decode(config), shorten(config, 40), Findings())
     except (binascii.Error, ValueError, Refusal):
         return None
     return text if looks_like_json(text) else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import Refusal
 from .limits import MAX_PROBLEMS
-from .settings import Key, Setting, dotted
+from .settings import Key, Setting, dotted, shown
 
 
 @dataclass
@@ -54,7 +54,9 @@ class Findings:
 def about(key: Key, setting: Setting, advice: str) -> str:
     """The form of every message about one value: place, key, value found, cause and fix."""
     name = shorten(dotted(key), 120)
-    found = name if isinstance(setting.value, dict) else f"{name} = {show(setting.value)}"
+    found = (
+        name if isinstance(setting.value, dict) else f"{name} = {show(shown(key, setting).value)}"
+    )
     return f"{setting.source}: {found}: {advice}"
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from . import accelerate, deepspeed, machines, own_keys
 from .contradictions import settle
-from .environment import read_environment
 from .findings import Findings, misspelt, shorten
 from .first_look import first_look
 from .kinds import DEEPSPEED_MARKS, kind_of
@@ -15,8 +14,8 @@ from .paths import locate
 from .plan import Plan
 from .precedence import combine, override
 from .reading import read_file, read_value
-from .reading.tree import as_text
-from .settings import AUTO, Setting, Settings, below
+from .settings import AUTO, Setting, Settings, as_text, below
+from .variables import read_environment
 
 _DEEPSPEED = ("deepspeed",)
 _HOSTFILE = ("launch", "hostfile")

@@ -7,16 +7,15 @@ either may hold one half of a pair.
 from dataclasses import replace
 
 from . import own_keys
+from .endpoint import DEFAULT_PORT
 from .findings import Findings
 from .precedence import override
-from .reading.tree import as_text
-from .settings import Setting, Settings
+from .settings import Setting, Settings, as_text
 
 TOTAL = ("machines", "num_processes")
 MACHINES = ("machines", "num_machines")
 ADDRESS = ("machines", "main_process_ip")
 PORT = ("machines", "main_process_port")
-DEFAULT_PORT = 29500
 
 _PER_NODE = ("launch", "nproc_per_node")
 _NODES = ("launch", "nnodes")

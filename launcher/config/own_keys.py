@@ -11,10 +11,9 @@ from pydantic.fields import FieldInfo
 
 from .findings import Findings, nearest
 from .kinds import DEEPSPEED_MARKS
-from .reading.tree import as_text
 from .reading.yaml_text import plain_scalar
 from .schema import Config
-from .settings import AUTO, Key, Setting, Settings, dotted
+from .settings import AUTO, Key, Setting, Settings, as_text, dotted
 from .wording import expectation
 
 # Sections whose keys are not ours to know.

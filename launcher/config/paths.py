@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from .findings import Findings, shorten
-from .reading.tree import as_text
-from .settings import Key, Setting
+from .settings import Key, Setting, as_text
 
 
 def locate(key: Key, setting: Setting, beside: Path | None, findings: Findings) -> Path | None:

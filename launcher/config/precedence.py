@@ -2,7 +2,7 @@
 
 from ..errors import Refusal
 from .findings import Findings
-from .settings import Key, Setting, Settings, below, dotted, merge
+from .settings import Key, Setting, Settings, below, dotted, merge, shown
 
 
 def combine(base: Settings, incoming: Settings, findings: Findings) -> Settings:
@@ -39,6 +39,7 @@ def override(base: Settings, forced: Settings, findings: Findings) -> Settings:
 def overridden(key: Key, new: Setting, old: Setting) -> str:
     if key[:2] == ("launch", "env"):  # may be secret
         return f"{dotted(key)}: {new.source} overrides {old.source}"
+    new, old = shown(key, new), shown(key, old)
     if new.value is None:
         return f"{dotted(key)}: {new.source} unsets {old}"
     return f"{dotted(key)}: {new} overrides {old}"

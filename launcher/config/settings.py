@@ -3,10 +3,11 @@
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import Refusal
+from ..redaction import HIDDEN, holds_secret
 
 AUTO = "auto"
 
@@ -20,6 +21,8 @@ class Setting:
     source: str
     forced: bool = False  # from --set or a flag
     fallback: bool = False  # what a file means by leaving the key out; yields to any typed value
+    # As it was typed, where `value` is a reading of it: 1.1 for "1.10". The key's type decides.
+    text: Any = field(default=None, compare=False)
 
     @property
     def explicit(self) -> bool:
@@ -30,6 +33,15 @@ class Setting:
 
 
 Settings = dict[Key, Setting]
+
+
+def as_text(setting: Setting) -> Any:
+    return setting.value if setting.text is None else setting.text
+
+
+def shown(key: Key, setting: Setting) -> Setting:
+    """For a message: `setting`, or a stand-in if it holds a secret."""
+    return Setting(HIDDEN, setting.source) if holds_secret(key[-1], as_text(setting)) else setting
 
 
 def dotted(key: Key) -> str:
@@ -89,14 +101,14 @@ def merge(base: Settings, incoming: Settings) -> tuple[Settings, list[str]]:
         elif new.forced or (new.explicit and (old.fallback or not old.explicit)):
             merged[key] = new
             if old.explicit and not old.fallback and old.value != new.value:
-                overrides.append(f"{dotted(key)}: {new} overrides {old}")
+                overrides.append(f"{dotted(key)}: {shown(key, new)} overrides {shown(key, old)}")
         elif new.explicit and old.value != new.value:
             if old.forced:
-                overrides.append(f"{dotted(key)}: {old} overrides {new}")
+                overrides.append(f"{dotted(key)}: {shown(key, old)} overrides {shown(key, new)}")
             else:
                 conflicts.append(
-                    f"{dotted(key)} has two values: {old} and {new}. Remove one, set it to auto, "
-                    f"or choose with --set {dotted(key)}=VALUE."
+                    f"{dotted(key)} has two values: {shown(key, old)} and {shown(key, new)}. "
+                    f"Remove one, set it to auto, or choose with --set {dotted(key)}=VALUE."
                 )
     if conflicts:
         raise Refusal(*conflicts)

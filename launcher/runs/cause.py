@@ -1,8 +1,9 @@
 """Why an attempt ended: what the launcher prints last, and what `report` reads back."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..codec import from_data
 from .directory import FORMAT, RunDirectory, read_json, write_json
 
 
@@ -33,10 +34,6 @@ class Cause:
         ]
         return "\n".join([self.headline, *(f"  {line}" for line in body if line)])
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Cause":
-        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
-
 
 def record_end(run: RunDirectory, attempt: int, node: int, cause: Cause | None) -> None:
     # Nodes that lose each other tell different stories, and may share the directory.
@@ -57,8 +54,8 @@ def exit_status(run: RunDirectory, attempt: int | None = None) -> int | None:
 def root_cause(run: RunDirectory, attempt: int | None = None) -> Cause | None:
     """Why an attempt failed, by default the last. None if it did not."""
     try:
-        return Cause.from_json(_end(run, attempt)["cause"])
-    except (KeyError, TypeError):
+        return from_data(Cause, _end(run, attempt)["cause"])
+    except (KeyError, ValueError):
         return None
 
 

@@ -6,7 +6,6 @@ attempt-N/rank-R/              the rank's output and records
 """
 
 import contextlib
-import fcntl
 import importlib.metadata
 import json
 import os
@@ -17,9 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock, Timeout
+
 from .. import __version__
 from ..console import warn
 from ..errors import Refusal
+from ..redaction import redact_data
 
 if TYPE_CHECKING:
     from ..config.plan import Job
@@ -76,24 +78,21 @@ class RunDirectory:
     def manifest(self) -> dict[str, Any]:
         return read_json(self.path / MANIFEST)
 
-    def claim(self) -> None:
-        """Keep other jobs out for as long as this process lives."""
+    def claim(self) -> FileLock:
+        """Keep other jobs out for as long as the result is kept."""
+        lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            lock.acquire()
+        except Timeout:
             raise Refusal(
                 f"Another job is running in {self.path}. Choose another --run-dir."
             ) from None
-        except OSError:
+        except (OSError, NotImplementedError):
             pass  # No locks here, or no room: the first write will say so.
+        return lock
 
     def write_manifest(self, job: "Job", nnodes: int) -> None:
-        described = job.to_json()
-        for row in described["plan"]:
-            if row["key"][:2] == ["launch", "env"]:
-                row["value"] = "(not stored)"
+        described = job.without_secrets()[0].to_json()
         versions = {"mylaunch": __version__, "python": platform.python_version()}
         for name in PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -130,7 +129,7 @@ def write_json(path: Path, data: Any) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(data, indent=1, default=repr) + "\n")
+        draft.write_text(json.dumps(redact_data(data), indent=1, default=repr) + "\n")
         draft.replace(path)
     except (OSError, TypeError, ValueError) as error:
         warn_unwritable(path, error)

@@ -12,11 +12,11 @@ from packaging.requirements import Requirement
 from . import BUNDLE, REQUIREMENTS, ROOT
 
 MOST_BYTES = 64 * 2**20
-ON_THE_NODE = {"torch", "numpy", "accelerate", "transformers"}
+ON_THE_NODE = {"torch", "numpy", "accelerate", "transformers", "huggingface-hub"}
 # Pure Python, and packed without their dependencies, since torch is among those.
 BUILT_ON_TORCH = {"deepspeed", "peft"}
 # DeepSpeed asks for nvidia-ml-py only when its wheel is built beside CUDA.
-FOR_THE_CHECKS = ["peft", "pytest>=8.3", "pytest-timeout", "pytest-xdist", "nvidia-ml-py"]
+FOR_THE_CHECKS = ["peft", "pytest", "pytest-timeout", "pytest-xdist", "nvidia-ml-py"]
 
 
 def needs_of(package: str) -> list[Requirement]:

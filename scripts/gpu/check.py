@@ -21,25 +21,22 @@ from . import BUNDLE, REQUIREMENTS, ROOT
 FORMAT = 1
 # A part is interrupted after this long, and then has a moment to report: under 8 minutes in all.
 SECONDS, SECONDS_TO_REPORT = 440, 20
-FLASH, GRAPHS = "tests/worker/test_flash_attention.py", "tests/worker/test_graphs.py"
-ONE_GRAPH = f"{FLASH}::test_every_block_is_one_graph"
-
-
-def marked(part: str) -> list[str]:
-    return ["tests/worker/test_gpu.py", "-m", f"gpu(part='{part}')"]
-
-
+FLASH, EVERYDAY = "tests/compile/test_flash_attention.py", "tests/compile/test_everyday.py"
+GPU_ONLY, INDUCTOR = "tests/test_gpu.py", "--backend=inductor"
 # The most telling first. Each is the arguments of pytest, or the contenders of the benchmark.
 PARTS = {
-    "main-job": marked("main-job"),
-    "flash": ["--backend=inductor", f"{ONE_GRAPH}[padded-True]", f"{ONE_GRAPH}[packed-True]"],
+    "main-job": [GPU_ONLY, "-k", "main_job or odd_offsets"],
+    "flash": [INDUCTOR, FLASH, "-k", "padded-True or packed-True"],
     "benchmark": ["mylaunch", "mylaunch-eager", "stock-eager", "fsdp2"],
-    "two-ranks": marked("two-ranks"),
-    "saving": marked("saving"),
-    "everyday": marked("everyday"),
-    "graphs": [FLASH, GRAPHS],
-    "styles": marked("styles"),
-    "modes": marked("modes"),
+    "two-ranks": [
+        *(INDUCTOR, EVERYDAY, "tests/tuning/test_tuning.py", "-k"),
+        "tied or adamw or accumulation or offload or experts or 16_bits or vocabulary or packed",
+    ],
+    "saving": ["tests/weights", f"{GPU_ONLY}::test_a_rank_that_stalls_is_named"],
+    "everyday": [EVERYDAY],
+    "graphs": [FLASH, "tests/compile/test_graphs.py"],
+    "styles": ["tests/integration/test_styles.py", "-k", "from_the_config"],
+    "modes": [GPU_ONLY, "-k", "cuda_graphs or deepcompile"],
     "benchmark-stock": ["mylaunch", "stock-compile", "deepcompile"],
 }
 DESCRIBE = """
@@ -94,7 +91,9 @@ def run(command: list[Any], env: dict[str, str], seconds: float) -> str:
 def run_tests(arguments: list[str], report: Path, env: dict[str, str], seconds: float) -> Any:
     workers = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
     options = ["--on-gpus", f"--numprocesses={workers}", "--dist=loadgroup", f"--junitxml={report}"]
-    outcome = run(["-m", "pytest", "--quiet", *options, *arguments], env, seconds)
+    outcome = run(
+        ["-m", "pytest", "--quiet", "-m", "not download", *options, *arguments], env, seconds
+    )
     tests = {}
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         problem = next(iter(case), None)

@@ -8,10 +8,11 @@ import sys
 
 import pytest
 
-from launcher.cluster import devices, launch, local, node
-from launcher.cluster.placement import Placement
+from launcher.cluster import devices, launch, node
 from launcher.cluster.slurm import port, step
+from launcher.config.plan import Placement
 from launcher.errors import Refusal
+from launcher.supervision import front
 from tests.cluster.jobs import make_job
 from tests.cluster.probing import AWKWARD, PROBE, probes
 from tests.support import MYLAUNCH, environment, mylaunch
@@ -37,9 +38,9 @@ OLD_FILE = {"launch": {"nnodes": 9, "node_rank": 0, "nproc_per_node": 8, "rdzv_e
 def place(monkeypatch):
     def place(job, variables=(), gpus=0):
         monkeypatch.setattr(os, "environ", environment(**dict(variables)))
-        monkeypatch.setattr(node, "run_node", lambda job, placement, dry_run: placement)
+        monkeypatch.setattr(front, "run_node", lambda job, placement, dry_run: placement)
         monkeypatch.setattr(port, "address_of", lambda name: name)
-        for module in (local, step):
+        for module in (node, step):
             monkeypatch.setattr(module, "gpu_count", lambda _: gpus)
         return launch.launch(job, dry_run=True)
 

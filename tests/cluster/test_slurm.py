@@ -42,7 +42,7 @@ def test_the_script():
         {"launch": launch, "slurm": {"job_name": 'my "run"', "exclusive": True}}, nnodes=4
     )
     script = render(job, ["/my env/python", "batch"])
-    assert re.sub(r'(?s)\{"format": 1, .*\}', "JOB", script) == GOLDEN
+    assert re.sub(r'(?s)\{"format": 2, .*\}', "JOB", script) == GOLDEN
     assert "secret" not in script
 
 

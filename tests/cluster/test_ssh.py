@@ -2,7 +2,8 @@
 
 import pytest
 
-from launcher.cluster.ssh import fanout, link
+from launcher.cluster.layout import Layout
+from launcher.cluster.ssh import connection, fanout
 from launcher.cluster.ssh.hostfile import Host, read_hostfile
 from launcher.errors import Refusal
 from tests.cluster.jobs import make_job
@@ -41,7 +42,9 @@ def test_a_missing_or_empty_hostfile_is_not_one_node(hostfile):
 
 def test_how_many_hosts_are_used(hostfile):
     def count(config=None, **flags):
-        return len(fanout.choose_hosts(make_job(config, hostfile=str(hostfile), **flags)))
+        return len(
+            fanout.choose_hosts(Layout.of(make_job(config, hostfile=str(hostfile), **flags)))
+        )
 
     assert (count(), count(nnodes=2), count({"launch": {"nnodes": 1}})) == (3, 2, 3)
     with pytest.raises(Refusal, match="lists 3 host"):
@@ -62,6 +65,11 @@ def test_a_dry_run_shows_the_commands_and_no_secret(hostfile, capsys, monkeypatc
 
 def test_the_docs_list_what_travels():
     page = (ROOT / "docs" / "clusters.md").read_text()
-    listed = [*link.TRAVELLING_NAMES, *(f"{prefix}*" for prefix in link.TRAVELLING_PREFIXES)]
+    listed = [
+        *connection.TRAVELLING_NAMES,
+        *(f"{prefix}*" for prefix in connection.TRAVELLING_PREFIXES),
+    ]
     assert [name for name in listed if f"`{name}`" not in page] == []
-    assert link.travelling({"NCCL_DEBUG": "1", "CUDA_VISIBLE_DEVICES": "0"}) == {"NCCL_DEBUG": "1"}
+    assert connection.travelling({"NCCL_DEBUG": "1", "CUDA_VISIBLE_DEVICES": "0"}) == {
+        "NCCL_DEBUG": "1"
+    }

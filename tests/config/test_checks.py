@@ -7,7 +7,7 @@ import pytest
 from launcher.config.deepspeed import script_settings
 from launcher.config.settings import nest
 from launcher.errors import Refusal
-from launcher.worker.checks import check
+from launcher.integration.checks import check
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -101,7 +101,7 @@ def test_unknown_keys_warn_and_go_only_where_deepspeed_would_reject_them():
 def test_keys_come_from_the_installed_deepspeed(monkeypatch):
     from deepspeed.runtime import config
 
-    from launcher.worker.checks.deepspeed_layout import layout
+    from launcher.integration.checks.deepspeed_layout import layout
 
     monkeypatch.setattr(config, "get_dump_state", lambda given: given.get("brand_new_key", False))
     layout.cache_clear()
@@ -188,3 +188,24 @@ def test_deepcompile_and_options(files, overrides, device, cause):
             check(settings, world_size=None, device=device)
     else:
         assert check(settings, world_size=None, device=device) == (settings, [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (
+            "activation_checkpointing: {profile: false}",
+            {"activation_checkpointing": {"profile": False}},
+        ),
+        ("csv_monitor: {job_name: 1.10}", {"csv_monitor": {"job_name": "1.10"}}),
+        (
+            "zero_optimization: {leaf_module: {name_suffixes: ['1.10']}}",
+            {"zero_optimization": {"leaf_module": {"name_suffixes": ["1.10"]}}},
+        ),
+        ("my_release: '1.10'", {"my_release": "1.10"}),
+        ("gradient_clipping: '1.10'", {"gradient_clipping": 1.1}),
+    ],
+)
+def test_a_keys_type_decides_between_text_and_a_reading_of_it(files, typed, meant):
+    settings, _ = check(files.plan(f"deepspeed: {{{typed}}}").settings, world_size=1, device="cpu")
+    assert nest(settings, ("deepspeed",)) == meant

@@ -8,8 +8,8 @@ import pytest
 
 from launcher.config.deepspeed import script_settings
 from launcher.config.plan import Plan
+from launcher.config.schema import Tuning
 from launcher.config.settings import merge, nest
-from launcher.config.tuning import Tuning
 from launcher.errors import Refusal
 
 INDUCTOR = "dynamo: {backend: inductor}\n"

@@ -12,8 +12,8 @@ from launcher.config.kinds import DEEPSPEED_MARKS
 from launcher.config.own_keys import FIELDS
 from launcher.config.settings import nest
 from launcher.errors import Refusal
-from launcher.worker.checks import check
-from launcher.worker.resolve import resolve
+from launcher.integration.checks import check
+from launcher.integration.resolve import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 seeded = settings(

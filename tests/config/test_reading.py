@@ -170,3 +170,16 @@ print([main(["explain", "--config", name]) for name in sys.argv[1:]])
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout.strip() == str([2] * (len(names) + 1)), done.stderr
     assert [line for line in done.stderr.splitlines() if "limit of" not in line] == []
+
+
+def test_a_stray_byte_in_a_utf_8_file_is_named(files):
+    text = "deepspeed: {wandb: {project: café}}\n".encode() + b"# na\xefve\n"
+    assert files.problem(text).startswith("job.yaml:2: the byte 0xef is not UTF-8.")
+
+
+def test_a_file_that_is_all_windows_1252_is_read_and_a_line_says_so(files):
+    plan = files.plan("deepspeed: {wandb: {project: café}}".encode("cp1252"))
+    assert plan.config.deepspeed == {"wandb": {"project": "café"}}
+    assert plan.notes == (
+        "job.yaml:1: the byte 0xe9 is not UTF-8, so the file is read as Windows-1252.",
+    )

@@ -8,8 +8,8 @@ from launcher.config import limits, schema
 from launcher.config.load import load_plan
 from launcher.config.own_keys import FIELDS
 from launcher.config.reference import generated
-from launcher.worker.checks import check
-from launcher.worker.resolve import resolve
+from launcher.integration.checks import check
+from launcher.integration.resolve import resolve
 from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -104,7 +104,7 @@ def bf16() -> Iterator[Finding]:
 
 
 def seams() -> Iterator[Finding]:
-    from ...worker.patches import check_seams
+    from ...integration.patches import check_seams
 
     for name, problem in check_seams():
         if problem:

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...cluster.compiler import require_compiler
-from ...cluster.devices import gpu_count
+from ...cluster.devices import gpu_count, require_compiler
 from ...config.plan import Plan
 from ...errors import Refusal
 from .finding import Finding
@@ -71,7 +70,7 @@ def loopback() -> Iterator[Finding]:
 
 
 def caches(plan: Plan) -> Iterator[Finding]:
-    from ...worker.compile.cache import folder_for
+    from ...compile.cache import folder_for
 
     yield _folder("compile cache", folder_for(plan), "Set compile_cache to a folder of yours.")
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -1,4 +1,7 @@
-"""The program of a submitted job: run the frozen job on the allocation, and requeue it if asked."""
+"""The program of a submitted job: run the frozen job on the allocation, and requeue it if asked.
+
+Queued scripts name this module, so it must keep its path.
+"""
 
 import json
 import os
@@ -9,15 +12,16 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from ...config.plan import Job, Plan
+from ...config.plan import NOT_STORED, Job, Plan
 from ...config.settings import flatten
 from ...console import say
 from ...errors import MylaunchError, Refusal
-from ..entry import entry_point
+from ..node import entry_point
 from . import step
 from .allocation import current
 from .script import ENV_VARIABLE, FORMAT
 
+ENV_PREFIX = "launch.env."
 TOLD_TO_SAVE = 128 + signal.SIGUSR1
 
 
@@ -56,17 +60,22 @@ def main() -> int:
 
 
 def thaw(frozen: dict[str, Any]) -> Job:
-    if frozen.get("format") != FORMAT:
+    if frozen.get("format") not in (1, FORMAT):
         raise Refusal("Another version of mylaunch submitted this job. Submit it again.")
-    values = {**os.environ, **json.loads(os.environ.pop(ENV_VARIABLE, "{}"))}
-    if missing := [name for name in frozen["env"] if name not in values]:
+    job, values = Job.from_json(frozen), json.loads(os.environ.pop(ENV_VARIABLE, "{}"))
+    if frozen["format"] == 1:
+        # It hid only launch.env, whose keys it left out of the plan and named without a prefix.
+        unset = flatten(dict.fromkeys(frozen["env"], NOT_STORED), "submit", ("launch", "env"))
+        job = replace(job, plan=Plan(job.plan.settings | unset))
+        frozen = frozen | {"hidden": [ENV_PREFIX + name for name in frozen["env"]]}
+        values = {ENV_PREFIX + name: value for name, value in values.items()}
+    values = {ENV_PREFIX + name: value for name, value in os.environ.items()} | values
+    if missing := [label for label in frozen["hidden"] if label not in values]:
         raise Refusal(
-            f"The script holds no values for launch.env: {', '.join(missing)}. "
-            "Queue it with mylaunch submit, or export them before sbatch."
+            f"The script holds no secrets, and so no values for: {', '.join(missing)}. Queue it "
+            "with mylaunch submit. For launch.env, you can also export them before sbatch."
         )
-    job = Job.from_json(frozen)
-    env = flatten({name: values[name] for name in frozen["env"]}, "submit", ("launch", "env"))
-    return replace(job, plan=Plan(job.plan.settings | env))
+    return job.with_values({label: values[label] for label in frozen["hidden"]})
 
 
 def _own_id() -> str:

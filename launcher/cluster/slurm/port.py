@@ -13,7 +13,7 @@ import time
 
 from ...console import say
 from ...errors import MylaunchError
-from ..local import free_port, listen
+from ...supervision.network import free_port, listen
 
 # Below the ports that Linux hands out by itself, and Kubernetes' node ports.
 PORTS = range(20000, 29000)
@@ -30,7 +30,7 @@ def announce(step: str, host: str) -> int:
     """On node 0: choose the port, and tell it to the others for as long as this process lives."""
     for candidate in candidates(step):
         with contextlib.suppress(OSError):
-            server, port = listen(candidate, host), free_port()
+            server, port = listen(host, candidate), free_port()
             greeting = f"mylaunch {step} {port}\n".encode()
             threading.Thread(target=_greet, args=(server, greeting), daemon=True).start()
             return port

@@ -13,8 +13,8 @@ from ... import boot
 from ...config.plan import Job
 from ...console import say
 from ...errors import MylaunchError, Refusal
-from ..local import forced
-from .script import ENV_VARIABLE, render, sbatch_options
+from ..layout import Layout
+from .script import ENV_VARIABLE, render, sbatch_options, secret_exports
 
 # Settings of Slurm's clients. Other SLURM_ variables describe the job that we are called from.
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
@@ -25,6 +25,7 @@ SBATCH_SECONDS = 300
 class Submission:
     script: str
     options: dict[str, Any]
+    # What sbatch's environment gets, so that the script holds no secret.
     env: dict[str, str]
     # None where it depends on the nodes that Slurm will choose.
     world_size: int | None
@@ -32,7 +33,7 @@ class Submission:
 
 def prepare(job: Job) -> Submission:
     for name in ("hostfile", "node_rank", "rdzv_endpoint"):
-        if forced(job, name) is not None:
+        if Layout.of(job).forced(name) is not None:
             raise Refusal(f"Slurm chooses the nodes of a submitted job. Remove launch.{name}.")
     options = sbatch_options(job)
     if "chdir" in options and not job.is_module:
@@ -41,7 +42,8 @@ def prepare(job: Job) -> Submission:
     if own and str(own.value) != str(options.get("nodes")):
         say(f"slurm.nodes: {job.plan.settings['launch', 'nnodes']} overrides {own}")
     script = render(job, boot.command("cluster.slurm.batch"))
-    return Submission(script, options, job.plan.config.launch.env, _world_size(job, options))
+    env = secret_exports(job) | {ENV_VARIABLE: json.dumps(job.without_secrets()[1])}
+    return Submission(script, options, env, _world_size(job, options))
 
 
 def _world_size(job: Job, options: dict[str, Any]) -> int | None:
@@ -49,7 +51,7 @@ def _world_size(job: Job, options: dict[str, Any]) -> int | None:
     tasks = str(options.get("ntasks-per-node", ""))
     gpus = re.search(r"\bgpu:(?:[^:,]+:)?([0-9]+)", str(options.get("gres", "")))
     each = (
-        forced(job, "nproc_per_node")
+        Layout.of(job).forced("nproc_per_node")
         or (gpus and gpus[1])
         or str(options.get("gpus-per-node", "")).rpartition(":")[2]
         or (tasks if tasks != "1" else "")
@@ -73,7 +75,7 @@ def submit(submission: Submission) -> tuple[str, Path]:
         sbatch = subprocess.run(
             ["sbatch", "--parsable"],
             input=os.fsencode(submission.script),
-            env={**environ, ENV_VARIABLE: json.dumps(submission.env)},
+            env=environ | submission.env,
             capture_output=True,
             timeout=None if "wait" in submission.options else SBATCH_SECONDS,
         )

@@ -4,17 +4,17 @@ import json
 import math
 import re
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...config.plan import Job, Plan
+from ...config.plan import Job
 from ...config.settings import dotted
 from ...errors import Refusal
-from ..local import given
+from ...redaction import holds_secret
+from ..layout import Layout
 
-FORMAT = 1
-# launch.env may hold secrets, so its values go in sbatch's environment and not in the script.
+FORMAT = 2
+# The job's secrets go in this variable of sbatch's environment, and not in the script.
 ENV_VARIABLE = "MYLAUNCH_SUBMITTED_ENV"
 # Time to ask for the requeue, after the ranks have used up their grace.
 REQUEUE_SECONDS = 10
@@ -40,21 +40,29 @@ def sbatch_options(job: Job) -> dict[str, Any]:
         # Slurm's default is to run a job again from the start when one of its nodes fails.
         options["no-requeue"] = True
     options |= own
-    if nnodes := given(job, "nnodes"):
+    if nnodes := Layout.of(job).given("nnodes"):
         if str(own.get("nodes", nnodes.value)) != str(nnodes.value) and not nnodes.forced:
             raise Refusal(
                 f"launch.nnodes is {nnodes}, but slurm.nodes is "
                 f"{job.plan.settings['slurm', 'nodes']}. Remove one."
             )
         options["nodes"] = nnodes.value
-    if launch.env and "export" in options:
-        kept = [name for name in str(options["export"]).split(",") if name not in ("NONE", "NIL")]
+    if "export" in options and job.without_secrets()[1]:
+        hidden = secret_exports(job)
+        parts = (part for part in str(options["export"]).split(",") if part not in ("NONE", "NIL"))
+        kept = [name if (name := part.partition("=")[0]) in hidden else part for part in parts]
         options["export"] = ",".join([*kept, ENV_VARIABLE])
     return {
         name: value
         for name, value in options.items()
         if value not in (None, "") and value is not False
     }
+
+
+def secret_exports(job: Job) -> dict[str, str]:
+    """The secrets in `slurm.export`. The script names them, and sbatch's environment has them."""
+    pairs = (part.partition("=") for part in str(_own_options(job).get("export", "")).split(","))
+    return {name: value for name, _, value in pairs if holds_secret(name, value)}
 
 
 def _own_options(job: Job) -> dict[str, Any]:
@@ -101,9 +109,10 @@ def limit_seconds(text: str) -> int | None:
 
 def render(job: Job, batch_command: list[str]) -> str:
     directives = [_directive(name, value) for name, value in sbatch_options(job).items()]
-    frozen = _without_env(job).to_json()
+    public, hidden = job.without_secrets()
+    frozen = public.to_json()
     rows = ",\n".join(f"  {json.dumps(row)}" for row in frozen.pop("plan"))
-    head = json.dumps({"format": FORMAT, **frozen, "env": list(job.plan.config.launch.env)})
+    head = json.dumps({"format": FORMAT, **frozen, "hidden": list(hidden)})
     return "\n".join(
         [
             "#!/bin/sh",
@@ -125,8 +134,3 @@ def _directive(name: str, value: Any) -> str:
         # sbatch reads quotes and backslashes here, and nothing else.
         text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
     return f"#SBATCH --{name}={text}"
-
-
-def _without_env(job: Job) -> Job:
-    settings = {key: s for key, s in job.plan.settings.items() if key[:2] != ("launch", "env")}
-    return replace(job, plan=Plan(settings))

@@ -1,41 +1,48 @@
 """The launcher that ssh starts on each host: take the job, say if it can run, then run it."""
 
 import ipaddress
-import json
 import os
 import socket
+from dataclasses import replace
 
+from ...codec import from_data
 from ...config.plan import Job
 from ...errors import Refusal
-from ..entry import entry_point
-from ..local import allocate, free_port, place, run_here
-from ..tether import Receiver
-from .link import MEANT, READY, SSH_STATUS
+from ...supervision.control import Receiver, as_line
+from ...supervision.network import free_port
+from ..layout import Layout
+from ..node import entry_point, place, run_here
+from .connection import MEANT, READY, SSH_STATUS
 
 
 @entry_point
 def main() -> int:
-    tether = Receiver()
-    order = tether.receive()
-    job = Job.from_json(order["job"])
+    control = Receiver()
+    order = control.receive()
+    job, layout = Job.from_json(order["job"]), from_data(Layout, order["layout"])
     os.environ.update(order["environment"])
-    answer = {"problems": _problems(job, order["directory"]), "port": free_port(), **_addresses()}
+    answer = {
+        "problems": _problems(job, layout, order["directory"]),
+        "port": free_port(),
+        **_addresses(),
+    }
     for stream in (1, 2):
-        os.write(stream, READY + json.dumps(answer).encode() + b"\n")
-    start = tether.receive()
-    status = run_here(allocate(job, "the hostfile", **start["launch"]), tuple(start["hosts"]))
+        os.write(stream, READY + as_line(answer))
+    start = control.receive()
+    layout = layout.granted("the hostfile", **start["launch"])
+    status = run_here(job, replace(layout, hosts=tuple(start["hosts"])))
     if status == SSH_STATUS:
         os.write(2, MEANT)
     return status
 
 
-def _problems(job: Job, directory: str) -> list[str]:
+def _problems(job: Job, layout: Layout, directory: str) -> list[str]:
     same_paths = "Every host needs the same paths."
     try:
         os.chdir(directory)
         if not job.is_module and not os.path.exists(job.script):
             return [f"There is no {job.script} in {directory}. {same_paths}"]
-        place(job)
+        place(job, layout)
     except OSError as error:
         return [f"Cannot enter {directory}: {error.strerror}. {same_paths}"]
     except Refusal as refusal:

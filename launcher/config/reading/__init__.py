@@ -27,7 +27,7 @@ class Document:
 
 
 def read_file(path: Path, findings: Findings) -> Document:
-    return read_document(read_text(path), str(path), findings)
+    return read_document(read_text(path, findings), str(path), findings)
 
 
 def read_document(text: str, name: str, findings: Findings, *, lines: bool = True) -> Document:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from ...redaction import redact_line
 from ..findings import shorten
 from ..limits import MAX_DEPTH, MAX_VALUES
 from .tree import Malformed, Node, too_deep, too_many
@@ -84,7 +85,7 @@ def _malformed(text: str) -> Malformed:
     try:
         json.loads(_TRAILING_COMMA.sub(lambda found: found[1] or " ", text.rstrip()))
     except json.JSONDecodeError as error:
-        found = shorten(text.split("\n")[error.lineno - 1].strip(), 60)
+        found = shorten(redact_line(text.split("\n")[error.lineno - 1].strip()), 60)
         if error.pos >= len(text.rstrip()):
             return Malformed(error.lineno, "the JSON ends too early. Close every { and [")
         return Malformed(

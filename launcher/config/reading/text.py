@@ -1,25 +1,18 @@
 """A file's text, whatever editor saved it."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
 
 from ...errors import Refusal
-from ..findings import nearest
+from ..findings import Findings, nearest
 from ..limits import MAX_BYTES
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, findings: Findings) -> str:
     try:
         with open(path, "rb") as file:  # may be a pipe, as in --config <(envsubst < template)
             data = file.read(MAX_BYTES + 1)
@@ -32,14 +25,21 @@ def read_text(path: Path) -> str:
         raise Refusal(f"{path}: cannot read this file: {cause}.") from None
     if len(data) > MAX_BYTES:
         raise Refusal(f"{path}: larger than the limit of {MAX_BYTES:,} bytes. Is it the config?")
-    return decode(data, str(path))
+    return decode(data, str(path), findings)
 
 
-def decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str, findings: Findings) -> str:
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, by the mark or the zero bytes
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        fault = f"{name}:{line}: the byte {data[error.start]:#04x} is not {encoding.upper()}"
+        # Configs that Windows editors saved as "ANSI" have no UTF-8 at all, and must keep working.
+        if encoding != "utf-8" or not data.decode(errors="ignore").isascii():
+            raise Refusal(f"{fault}. Type that character again, and save as UTF-8.") from None
+        findings.notes.append(f"{fault}, so the file is read as Windows-1252.")
+        text = data.decode("cp1252", errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = text.lstrip("\ufeff").rstrip("\x1a")
     if control := _CONTROL.search(text):
@@ -60,13 +60,3 @@ def where_is(path: Path) -> str:
     if match and match != path.name:
         return f"Did you mean {path.parent / match}?"
     return "Check the path." if path.is_absolute() else f"Check the path from {Path.cwd()}."
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its first character.
-    if len(data) >= 2 and data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"

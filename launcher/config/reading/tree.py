@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...redaction import HIDDEN, is_secret
 from ..findings import Findings, shorten, show
 from ..limits import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 from ..settings import Key, Setting, Settings, dotted
@@ -40,17 +41,6 @@ class Node:
         return isinstance(self.value, tuple)
 
 
-@dataclass(frozen=True)
-class Word(Setting):
-    """A setting that was typed without quotes. Its key's type decides between value and text."""
-
-    text: str = ""
-
-
-def as_text(setting: Setting) -> Any:
-    return setting.text if isinstance(setting, Word) else setting.value
-
-
 def to_settings(
     root: Node, prefix: Key, source: Callable[[int], str], findings: Findings
 ) -> Settings:
@@ -75,10 +65,7 @@ class _Walk:
                 self.settings[key] = Setting({}, self.source(line))
             return
         value = self._plain(node, key, len(key)) if isinstance(node.value, list) else node.value
-        if node.text is None:
-            self.settings[key] = Setting(value, self.source(line))
-        else:
-            self.settings[key] = Word(value, self.source(line), text=node.text)
+        self.settings[key] = Setting(value, self.source(line), text=node.text)
 
     def _plain(self, node: Node, key: Key, depth: int) -> Any:
         self._count(node, depth)
@@ -108,8 +95,8 @@ class _Walk:
                 line, first = own[name]
                 self.findings.problems.append(
                     f"{self.source(name_node.line)}: {shorten(dotted((*key, name)), 120)} is "
-                    f"given twice: {_summary(child)} here, {_summary(first)} on line {line}. "
-                    "Keep one."
+                    f"given twice: {_summary(name, child)} here, {_summary(name, first)} on line "
+                    f"{line}. Keep one."
                 )
             else:
                 own[name] = (name_node.line, child)
@@ -124,7 +111,9 @@ class _Walk:
             raise too_many(node.line)
 
 
-def _summary(node: Node) -> str:
+def _summary(name: str, node: Node) -> str:
+    if is_secret(name):
+        return HIDDEN
     if isinstance(node.value, tuple | list):
         return "a section" if node.is_section else "a list"
     return show(node.value)

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from ...redaction import redact_line
 from ..findings import shorten
 from ..limits import MAX_DEPTH, MAX_VALUES
 from .tree import Malformed, Node, too_deep, too_many
@@ -125,5 +126,5 @@ def _malformed(error: yaml.MarkedYAMLError, text: str) -> Malformed:
         number, advice = numbers[-1], "Close the bracket or quote that opens here"
     else:
         number, advice = numbers[0], "Check the indentation, and the colon here and a line above"
-    found = shorten(lines[number - 1].strip(), 60)
+    found = shorten(redact_line(lines[number - 1].strip()), 60)
     return Malformed(number, f"not valid YAML at `{found}`: {error.problem}. {advice}")

@@ -1,0 +1,17 @@
+"""What mylaunch is for: one compile decision, which `zero.Init` and the engine both receive.
+
+Data flows one way. Read the modules in this order:
+
+    activate     turns the integration on, and installs the list in `patches`
+    plugins      the script's TorchDynamoPlugin and DeepSpeedPlugin become inputs,
+    accelerator  as do the arguments of Accelerator
+    trainer      and of TrainingArguments
+    session      merges the inputs, and owns the live TorchDynamoPlugin
+    resolve      sets that plugin, and derives the DeepSpeed config from it
+    zero_init    hands the config to `zero.Init`
+    engine       hands it to the engine, and calls the features: tuning, compile and runs
+
+The rest serves those. `checks` holds a config to the installed libraries, `autos` fills what is
+left open, `script_compile` takes in a script's own `torch.compile`, and `steps` tells the features
+of each step. `nested_init`, `cpu_ranks` and `pickling` mend what would break a correct script.
+"""

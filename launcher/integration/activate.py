@@ -1,0 +1,74 @@
+"""Turn the integration on in this process, and wind it up when the script has ended."""
+
+import atexit
+import os
+import socket
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable
+
+from ..compile import cache
+from ..config.plan import Plan
+from ..errors import Refusal
+from ..runtime import ranks
+from . import patches, session
+
+
+def activate(plan: Plan, *, supervised: bool = False) -> None:
+    # DeepSpeed builds its ops with `ninja`, which sits beside an unactivated environment's python.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    # torch 2.13 says this of DeepSpeed's and accelerate's own calls, on every rank at every step.
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning
+    )
+    cache.choose_folder(plan)
+    session.start(plan, supervised=supervised)
+    patches.install()
+    if any(key[0] in ("deepspeed", "dynamo") for key in plan.settings):
+        _name_the_device()
+        session.current().plan = Plan(session.checked(plan.settings))
+
+
+def _name_the_device() -> None:
+    """Left to find no GPU by itself, DeepSpeed says so on the script's stdout, once a rank."""
+    if "DS_ACCELERATOR" not in os.environ and ranks.on_cpu():
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        ranks.tell("torch finds no GPU, so the ranks run on the CPU")
+
+
+def activate_in_foreign_process(plan: Plan) -> None:
+    """For a notebook, or a rank of another launcher."""
+    if session.started():
+        if plan.settings != session.current().given:
+            raise Refusal("mylaunch is already on with another config. Start a new process.")
+        return
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    activate(plan)
+    # Python sets `last_value` when it ends on an exception.
+    atexit.register(lambda: finish(success=not hasattr(sys, "last_value")))
+
+
+def finish(*, success: bool, before_waiting: Callable[[], None] = lambda: None) -> None:
+    """After a success, a rank with shards waits for the others: one of them may still save."""
+    if "torch" not in sys.modules:
+        return
+    from ..runs import recorder
+    from ..weights import exchange
+
+    cache.keep()
+    if recorder.record.engine_block:
+        recorder.close(summary=success)
+    elif success and session.current().plan.config.dynamo.backend not in (None, "no"):
+        ranks.warn(
+            "Compile was asked for, but nothing compiled: the script built no DeepSpeed engine "
+            "(through accelerator.prepare, the Trainer or deepspeed.initialize)."
+        )
+    if success and exchange.serving():
+        before_waiting()
+    exchange.close(linger=success)

@@ -1,0 +1,171 @@
+"""Build an engine from the resolved config, and hand it to the features.
+
+Alone, `deepspeed.initialize` knows only the script's config, and never compiles:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/__init__.py
+"""
+
+import copy
+import inspect
+import itertools
+import socket
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..compile import engine as compiler
+from ..compile.blocks import find_blocks, has_optional_parts, repeated
+from ..config.agreement import agree
+from ..config.settings import AUTO
+from ..errors import Refusal
+from ..runs import recorder
+from ..runtime import ranks, zero
+from ..runtime.seams import bind, wraps
+from ..runtime.zero import Module
+from ..tuning import allocator, gather, sizes
+from ..tuning.optimizer import fuse
+from . import autos, script_compile, session
+from .resolve import Resolved, is_issued
+
+_engine_numbers = itertools.count()
+
+
+@wraps("deepspeed", "initialize", "args", "model", "optimizer", "config", "config_params")
+def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, *args, **kwargs)
+    given, tuning = call.arguments, session.tuning()
+    if given.get("model") is None:
+        return original(*args, **kwargs)
+    model = given["model"] = script_compile.take_over(given["model"])
+
+    resolved = _resolve(_take_own_config(given), given.get("optimizer"))
+    session.current().fix(resolved, "deepspeed.initialize")
+    config = given["config"] = _complete(resolved, call)
+    _compare_with_other_ranks(config, resolved)
+
+    blocks = _blocks_of(model, config) if _works_by_block(resolved) else {}
+    gathered = (
+        blocks.values() if tuning.blocks and config["zero_optimization"]["stage"] == 3 else ()
+    )
+    gather.mark(gathered)
+    result = original(*call.args, **call.kwargs)
+    engine = result[0]
+    gather.attach(gathered, has_optional_parts)
+    if tuning.allocator and ranks.on_cpu():
+        allocator.keep_freed_memory()
+
+    zero.register(engine)
+    recorder.engine_built(engine, resolved.dynamo)
+    compiler.take(engine, list(blocks), resolved.dynamo, session.current().plan.config)
+    return result
+
+
+def _take_own_config(given: dict[str, Any]) -> Any:
+    """Remove the script's config from the arguments, wherever it stands, and return it."""
+    configs = [given.pop("config", None), given.pop("config_params", None)]
+    for name in ("deepspeed_config", "deepscale_config"):
+        if getattr(given.get("args"), name, None) is not None:
+            configs.append(getattr(given["args"], name))
+            # DeepSpeed takes no config beside this one, and the script may still read its args.
+            given["args"] = copy.copy(given["args"])
+            setattr(given["args"], name, None)
+    configs = [config for config in configs if config is not None]
+    if any(config != configs[0] for config in configs):
+        raise Refusal("deepspeed.initialize is given two different configs. Pass only one.")
+    return configs[0] if configs else None
+
+
+def _resolve(config: Any, optimizer: Any) -> Resolved:
+    current = session.current()
+    own = current.read_config(config, "the config of deepspeed.initialize")
+    if is_issued(config) and optimizer is None and "optimizer" not in config:
+        # TRL derives a frozen reference model's config from ours, and changes its stage.
+        own = {key: replace(s, forced=True) for key, s in own.items()}
+        own |= {key: s for key, s in current.plan.settings.items() if s.forced and key in own}
+    resolved = current.resolve(own)
+    if optimizer is not None and "optimizer" in resolved.deepspeed:
+        ranks.warn("The script passes an optimizer, so DeepSpeed ignores deepspeed.optimizer.")
+    return resolved
+
+
+def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any]:
+    """The resolved config, with what follows from the model and with no `auto` left."""
+    config, given, tuning = resolved.deepspeed, call.arguments, session.tuning()
+    model, optimizer = given["model"], given.get("optimizer")
+    if resolved.accumulation_is_implied and (given.get("mpu") or given.get("mesh_param")):
+        del config["gradient_accumulation_steps"]  # DeepSpeed derives it from those groups
+    if optimizer is None:
+        _leave_out_training(config, model)
+    sizes.fill(config, model, find_blocks(model, config).values(), tuning)
+    if tuning.optimizer:
+        fuse(optimizer, config)
+    if "optimizer.params.lr" in autos.fill(config) and optimizer is None:
+        ranks.warn("deepspeed.optimizer.params.lr is auto and nothing sets it, so it is 0.001.")
+    return config
+
+
+def fill_auto_sizes(config: dict[str, Any], model: Module) -> None:
+    """Fill only the `auto` sizes, ahead of a library that would fill them its own way, or fail."""
+    section = config["zero_optimization"]
+    if waiting := [name for name, value in section.items() if value == AUTO]:
+        filled = {**config, "zero_optimization": dict(section)}
+        sizes.fill(filled, model, find_blocks(model, config).values(), session.tuning())
+        section |= {name: filled["zero_optimization"][name] for name in waiting}
+
+
+def _leave_out_training(config: dict[str, Any], model: Module) -> None:
+    """A frozen model gets the job's config too, and DeepSpeed would refuse its training keys."""
+    if "optimizer" in config and any(parameter.requires_grad for parameter in model.parameters()):
+        return
+    config.pop("optimizer", None)
+    config.pop("scheduler", None)
+    config["zero_optimization"].pop("offload_optimizer", None)
+    if (stage := config["zero_optimization"]["stage"]) in (1, 2):
+        ranks.tell(f"A model without an optimizer is not sharded at ZeRO stage {stage}.")
+        config["zero_optimization"] = {"stage": 0}
+
+
+def _works_by_block(resolved: Resolved) -> bool:
+    """False where the user asks for the whole model to be compiled, as upstream does it."""
+    whole = not resolved.dynamo["use_regional_compilation"]
+    special = any(resolved.deepspeed["compile"].get(k) for k in ("deepcompile", "autoep_non_moe"))
+    return not (resolved.block["enabled"] and (whole or special))
+
+
+def _blocks_of(model: Module, config: dict[str, Any]) -> dict[str, Module]:
+    blocks = find_blocks(model, config)
+    if too_large := set(repeated(model)) - set(blocks.values()):
+        block = max(too_large, key=zero.size)
+        ranks.tell(
+            f"A {type(block).__name__} has {zero.size(block):,} weights, more than "
+            "stage3_max_live_parameters, so only its parts that fit are gathered and compiled "
+            "as blocks. Raise that key if memory allows."
+        )
+    return blocks
+
+
+def _compare_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> None:
+    import deepspeed
+
+    deepspeed.init_distributed()
+    dist = torch.distributed
+    # Scripts make the run names in the monitors' sections from the clock.
+    monitors = ("tensorboard", "csv_monitor", "wandb", "comet")
+    shared = {name: value for name, value in config.items() if name not in monitors}
+    facts = {"deepspeed": shared, "dynamo": resolved.dynamo}
+    prefix = f"mylaunch/engine/{next(_engine_numbers)}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    timeout = session.current().plan.config.launch.timeout
+    rank, count = dist.get_rank(), dist.get_world_size()
+    agree(store, rank, count, socket.gethostname(), facts, timeout, noun="rank")
+
+
+def retire(engine: Any) -> None:
+    """Take an engine's hooks off its model, so that another engine can take the model."""
+    if engine.zero_optimization_partition_weights():
+        engine.empty_partition_cache()
+    engine.destroy()
+    for module in engine.module.modules():
+        # DeepSpeed keeps these two, though they are bound to the engine that made them.
+        vars(module).pop("pre_bwd_fn", None)
+        vars(module).pop("post_bwd_fn", None)

@@ -1,0 +1,143 @@
+"""All patches, in the order in which they apply, and when each does.
+
+Where two wrap the same name, the later one is the outer. A seam is applied when the script imports
+the module that holds it, so the script keeps its own order of imports.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import wrapt
+
+from ..errors import Refusal
+from ..runtime import ranks
+from ..runtime.seams import Seam, seams_of
+from . import session
+
+Condition = Callable[[], bool]
+
+
+def tuning(key: str) -> Condition:
+    return lambda: bool(getattr(session.tuning(), key))
+
+
+def on_gpu() -> bool:
+    return not ranks.on_cpu()
+
+
+def supervised() -> bool:
+    """Under another launcher nothing of ours would end a job that hangs."""
+    return session.current().supervised
+
+
+# A patch applies if all of its conditions hold.
+PATCHES: dict[str, list[Condition]] = {
+    "supervision.in_rank.timeouts": [supervised],
+    "supervision.in_rank.op_locks": [],
+    "runs.compiles": [],
+    "runs.coverage": [],
+    "compile.cache": [],
+    "compile.damaged_cache": [],
+    "compile.alignment": [on_gpu],
+    "compile.autograd": [],
+    "compile.checkpointing": [],
+    "compile.collected_outputs": [],
+    "compile.flash_attention": [],
+    "compile.graph_breaks": [],
+    "compile.loss": [tuning("loss")],
+    "compile.zero_linear": [],
+    "tuning.gather": [tuning("blocks")],
+    "tuning.nvme": [tuning("blocks")],
+    "tuning.hooks": [tuning("blocks")],
+    "tuning.gloo": [tuning("collectives"), ranks.on_cpu],
+    "tuning.reduce": [tuning("collectives")],
+    "tuning.optimizer": [tuning("optimizer")],
+    "tuning.instruction_sets": [tuning("instruction_sets"), ranks.on_cpu],
+    "weights.frozen": [],
+    # After `frozen`: it checks that all ranks have come, before either kind of checkpoint is saved.
+    "weights.saving": [],
+    "weights.state_dicts": [],
+    "weights.placeholders": [],
+    "weights.big_modeling": [],
+    "integration.plugins": [],
+    "integration.accelerator": [],
+    "integration.cpu_ranks": [ranks.on_cpu],
+    "integration.trainer": [],
+    "integration.typed_arguments": [],
+    "integration.zero_init": [],
+    "integration.nested_init": [],
+    "integration.engine": [],
+    "integration.script_compile": [],
+    # After `script_compile`, so that a step's time includes a compile that waits for the forward.
+    "integration.steps": [],
+    "integration.pickling": [],
+}
+# For maintainers: names of patches to leave out, to see whether their tests still need them.
+LEAVE_OUT = "WITHOUT_MYLAUNCH_PATCHES"
+PACKAGES = ("deepspeed", "accelerate", "transformers", "peft", "safetensors")
+
+
+def applies(patch: str) -> bool:
+    left_out = os.environ.get(LEAVE_OUT, "").split(",")
+    return patch not in left_out and all(holds() for holds in PATCHES[patch])
+
+
+def seams() -> Iterator[Seam]:
+    for patch in PATCHES:
+        yield from seams_of(importlib.import_module(f"..{patch}", __package__))
+
+
+@functools.cache
+def install() -> None:
+    """The patches import torch, so they are loaded only once the script has imported it."""
+    wrapt.register_post_import_hook(_watch_modules, "torch")
+    for package in PACKAGES:
+        wrapt.register_post_import_hook(_catch_up, package)
+
+
+def _apply(seam: Seam, module: ModuleType) -> None:
+    if applies(seam.patch):
+        seam.apply(module)
+
+
+def _watch_modules(torch: ModuleType) -> None:
+    for seam in seams():
+        module = sys.modules.get(seam.module)
+        # The package that imports torch is still being imported. `_catch_up` sees to it afterwards.
+        if module is torch or not _is_being_imported(module):
+            wrapt.register_post_import_hook(functools.partial(_apply, seam), seam.module)
+
+
+def _catch_up(package: ModuleType) -> None:
+    importlib.import_module("torch")
+    for seam in seams():
+        if seam.package == package.__name__ and applies(seam.patch):
+            try:
+                seam.require_module(package)
+            except Refusal as refusal:
+                seam.give_up(refusal)
+            module = sys.modules.get(seam.module)
+            if module is package or (module and not _is_being_imported(module)):
+                seam.apply(module)
+
+
+def _is_being_imported(module: ModuleType | None) -> bool:
+    return module is not None and getattr(module.__spec__, "_initializing", False)
+
+
+def check_seams() -> list[tuple[str, str | None]]:
+    """Each patch, and what is wrong with its seams in the installed packages, if anything."""
+    problems: dict[str, str | None] = dict.fromkeys(PATCHES)
+    for seam in seams():
+        if importlib.util.find_spec(seam.package) is not None:
+            try:
+                seam.require_module(importlib.import_module(seam.package))
+                seam.locate(importlib.import_module(seam.module))
+            except Refusal as refusal:
+                problems[seam.patch] = str(refusal)
+    return list(problems.items())

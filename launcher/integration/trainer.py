@@ -1,0 +1,145 @@
+"""The Trainer's arguments are inputs, and they follow the resolved config.
+
+Alone, `deepspeed=` replaces the launcher's config, `torch_compile=True` forces Inductor, defaults
+count as choices, and on a CPU bf16 is taken only with `use_cpu`:
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/training_args.py
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py
+"""
+
+import copy
+import os
+from typing import Any
+
+from ..config.settings import Key, Setting, Settings, explicit
+from ..errors import Refusal
+from ..runtime import ranks
+from ..runtime.callers import in_script
+from ..runtime.seams import wraps
+from . import engine, session
+from .resolve import ENABLED, PRECISION, auto_cast
+from .typed_arguments import take_typed
+
+TRAINER = "transformers.trainer"
+ADAM = ("deepspeed", "optimizer", "params")
+KEYS_OF_ARGUMENTS: dict[str, Key] = {
+    "per_device_train_batch_size": ("deepspeed", "train_micro_batch_size_per_gpu"),
+    "gradient_accumulation_steps": ("deepspeed", "gradient_accumulation_steps"),
+    "max_grad_norm": ("deepspeed", "gradient_clipping"),
+    "learning_rate": (*ADAM, "lr"),
+    "adam_epsilon": (*ADAM, "eps"),
+    "weight_decay": (*ADAM, "weight_decay"),
+    "bf16": ("deepspeed", "bf16", "enabled"),
+    "fp16": ("deepspeed", "fp16", "enabled"),
+}
+BEFORE = "_mylaunch_config_before_evaluation"
+
+
+@wraps("transformers.training_args", "TrainingArguments.__post_init__")
+def with_resolved_config(original: Any, arguments: Any) -> None:
+    typed = take_typed(arguments)
+    current = session.current()
+    current.request(_compile_request(typed))
+    current.read_parallelism(typed.get("parallelism_config"), "TrainingArguments")
+    own = current.read_config(arguments.deepspeed or None, "TrainingArguments(deepspeed=)")
+    known = current.resolve(own).settings
+    for name, key in KEYS_OF_ARGUMENTS.items():
+        # The Trainer builds the optimizer itself, unless the config has one.
+        if name in typed and (key[:3] != ADAM or any(k[:2] == ADAM[:2] for k in known)):
+            setting = Setting(typed[name], in_script(f"TrainingArguments({name}=)"))
+            own = session.merged(own, {key: setting})
+    if arguments.fp16:
+        own |= auto_cast(known, in_script("TrainingArguments(fp16=)"))
+    resolved = current.resolve(own)
+    _follow(arguments, resolved.settings, typed)
+    if arguments.torch_compile or "torch_compile_backend" in typed:
+        arguments.torch_compile_backend = resolved.block["backend"]
+    if ranks.device_type() == "cpu":
+        arguments.use_cpu = True
+
+    config = resolved.deepspeed
+    for dtype in ("bf16", "fp16"):
+        config.setdefault(dtype, {}).setdefault("enabled", "auto")
+    as_typed, arguments.deepspeed = arguments.deepspeed, config
+    try:
+        original(arguments)
+    finally:
+        arguments.deepspeed = as_typed or arguments.deepspeed
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    if explicit(resolved.settings, PRECISION):
+        arguments.mixed_precision = resolved.settings[PRECISION].value
+
+
+def _compile_request(typed: dict[str, Any]) -> Settings:
+    request: Settings = {}
+    for field in ("backend", "mode"):
+        name = f"torch_compile_{field}"
+        source = in_script(f"TrainingArguments({name}=)")
+        request |= session.dynamo_settings({field: typed.get(name)}, source)
+    source = in_script("TrainingArguments(torch_compile=)")
+    if typed.get("torch_compile") or (request and typed.get("torch_compile_backend") != "no"):
+        request[ENABLED] = Setting(True, source)
+    elif "torch_compile" in typed:
+        request |= session.dynamo_settings({"backend": "no"}, source)
+    return request
+
+
+def _follow(arguments: Any, settings: Settings, typed: dict[str, Any]) -> None:
+    """Give the arguments the resolved values, so that the Trainer's loop agrees with the engine."""
+    for name, key in KEYS_OF_ARGUMENTS.items():
+        if explicit(settings, key) is not None:
+            setattr(arguments, name, settings[key].value)
+    for dtype, other in (("bf16", "fp16"), ("fp16", "bf16")):
+        if explicit(settings, KEYS_OF_ARGUMENTS[dtype]):
+            setattr(arguments, other, False)
+    betas = explicit(settings, (*ADAM, "betas")) or ()
+    for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):
+        if name not in typed or settings[*ADAM, "betas"].forced:
+            setattr(arguments, name, beta)
+
+
+@wraps("transformers.integrations.deepspeed", "HfTrainerDeepSpeedConfig.trainer_config_finalize")
+def finalize(original: Any, holder: Any, args: Any, model: Any, *rest: Any, **kwargs: Any) -> None:
+    engine.fill_auto_sizes(holder.config, model)
+    try:
+        original(holder, args, model, *rest, **kwargs)
+    except ValueError as error:
+        raise Refusal(f"{in_script('The Trainer')}: {error}") from None
+
+
+@wraps(TRAINER, "Trainer.create_accelerator_and_postprocess")
+def with_arguments_read(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer passes its arguments on to an Accelerator, with their defaults filled in."""
+    with session.library_repeats.entered():
+        return original(*args, **kwargs)
+
+
+@wraps(TRAINER, "deepspeed_init", "inference")
+def keep_the_config(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`evaluate()` before `train()` strips the optimizer from the config, and needs stage 3."""
+    if not kwargs.get("inference"):
+        return original(trainer, *args, **kwargs)
+    holder = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    vars(trainer).setdefault(BEFORE, copy.deepcopy(holder.config))
+    holder.config.pop("scheduler", None)
+    if holder.is_zero3():
+        return original(trainer, *args, **kwargs)
+    # Stages 1 and 2 shard only what training needs, so this engine has none.
+    holder.config.pop("optimizer", None)
+    holder.config["zero_optimization"] = {"stage": 0}
+    return None, None
+
+
+@wraps(TRAINER, "Trainer.train")
+def with_a_new_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The engine that an earlier `evaluate()` has left cannot train."""
+    config = vars(trainer).pop(BEFORE, None)
+    if config is not None:
+        accelerator = trainer.accelerator
+        engine.retire(trainer.deepspeed)
+        accelerator._models.remove(trainer.deepspeed)
+        accelerator.deepspeed_engine_wrapped = trainer.deepspeed = None
+        trainer.model_wrapped = trainer.model
+        live = accelerator.state.deepspeed_plugin.hf_ds_config.config
+        live.clear()
+        live.update(config)
+    return original(trainer, *args, **kwargs)

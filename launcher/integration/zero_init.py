@@ -1,0 +1,106 @@
+"""`zero.Init` gets the resolved config, and fixes its compile block.
+
+Alone it knows only the config that it is handed, rejects the block, picks fp16 when it is bare, and
+checks batch sizes against a world of one:
+https://github.com/huggingface/accelerate/pull/2460
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import Refusal
+from ..runs import recorder
+from ..runtime.callers import in_script
+from ..runtime.seams import bind, replaces, wraps
+from ..runtime.zero import ENGINE, PARTITION
+from ..weights import exchange
+from . import autos, session
+from .resolve import is_issued
+
+
+@wraps(PARTITION, "Init.__init__", "config_dict_or_path")
+def with_resolved_config(original: Any, init: Any, *args: Any, **kwargs: Any) -> None:
+    import deepspeed
+
+    call = bind(original, init, *args, **kwargs)
+    given = call.arguments
+    if not given.get("enabled", True):
+        return original(init, *args, **kwargs)
+    current = session.current()
+    own = given.pop("config", None) or given.get("config_dict_or_path") or _active_config()
+    if is_issued(own):
+        # accelerate puts stand-ins for the batch sizes into the copy that it hands over.
+        own = {name: value for name, value in own.items() if name not in autos.BATCH_KEYS}
+    resolved = current.resolve(current.read_config(own, "the config of zero.Init"))
+    current.fix(resolved, "zero.Init")
+
+    config = resolved.deepspeed
+    config.pop("scheduler", None)  # it may wait for a number of steps, and Init has no use for it
+    autos.fill(config)
+    if "train_micro_batch_size_per_gpu" in config:
+        # Init does not know which ranks share a batch, and would check the total against all.
+        config.pop("train_batch_size", None)
+    deepspeed.init_distributed()
+    given["config_dict_or_path"] = init.resolved_config = config
+    original(*call.args, **call.kwargs)
+    recorder.init_built(config["compile"])
+    return None
+
+
+def _active_config() -> Any:
+    """The config of the script's Accelerator or TrainingArguments, if it has built one."""
+    from transformers.integrations import deepspeed_config
+
+    return deepspeed_config()
+
+
+@replaces("deepspeed.runtime.config", "CompileConfig")
+def with_enabled_and_backend(upstream: Any) -> Any:
+    """DeepSpeed has forbidden both keys since 0.14.4."""
+
+    class CompileConfig(upstream):
+        enabled: bool = False
+        backend: str = "no"
+
+    # Checkpoints may pickle it, and must load without us.
+    CompileConfig.__module__, CompileConfig.__qualname__ = upstream.__module__, upstream.__name__
+    return CompileConfig
+
+
+@wraps(PARTITION, "Init._post_init_method", "module")
+def guard(original: Any, init: Any, module: Any) -> None:
+    """A model that was built sharded and has no engine would fail with "'weight' must be 2-D"."""
+    original(init, module)
+    if any(_sharded(module)) and _require_weights not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_require_weights)
+
+
+@wraps(ENGINE, "DeepSpeedEngine._configure_distributed_model", "model")
+def unguard(original: Any, engine: Any, model: Any) -> None:
+    for module in model.modules():
+        hooks = module._forward_pre_hooks
+        for number in [n for n, hook in hooks.items() if hook is _require_weights]:
+            del hooks[number]
+    original(engine, model)
+
+
+def _sharded(module: Any) -> Iterator[bool]:
+    for parameter in module.parameters(recurse=False):
+        yield hasattr(parameter, "ds_id") and parameter.ds_status.name == "NOT_AVAILABLE"
+
+
+def _require_weights(module: Any, args: Any) -> None:
+    if any(_sharded(module)):
+        raise Refusal(
+            f"{in_script('A model is called')} that was built sharded by ZeRO-3 and never "
+            f"prepared, so its {type(module).__name__} has no weights. Give it an engine of its "
+            "own, deepspeed.initialize(model=model)[0], or build it before the Accelerator or "
+            "TrainingArguments, which keeps it whole."
+        )
+
+
+@wraps(PARTITION, "Init._zero_init_param", "param")
+def offer_each_shard(original: Any, init: Any, parameter: Any) -> None:
+    original(init, parameter)
+    exchange.offer(parameter, session.current().plan.config.launch.timeout)

@@ -1,0 +1,77 @@
+"""DeepSpeed's engines, its sharded parameters and an open `zero.Init`, as all features see them."""
+
+import contextlib
+import math
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+Module: TypeAlias = torch.nn.Module
+
+# The modules and classes of DeepSpeed that patches reach into.
+ENGINE = "deepspeed.runtime.engine"
+PARTITION = "deepspeed.runtime.zero.partition_parameters"
+OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
+COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
+STAGE3 = "deepspeed.runtime.zero.stage3"
+OPTIMIZER = "DeepSpeedZeroOptimizer_Stage3"
+
+DEFAULT_MAX_LIVE_PARAMETERS = 10**9
+# This many elements take at most 16 MB, which will not run any job out of memory.
+NEGLIGIBLE = 4_000_000
+
+
+def full_shape(parameter: Any) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def size(module: Module) -> int:
+    return sum(math.prod(full_shape(parameter)) for parameter in module.parameters())
+
+
+def max_live_parameters(config: dict[str, Any]) -> int:
+    zero = config["zero_optimization"]
+    limit = zero.get("stage3_max_live_parameters", zero.get("max_live_parameters"))
+    return int(limit) if isinstance(limit, int | float) else DEFAULT_MAX_LIVE_PARAMETERS
+
+
+# A dictionary, because a WeakSet has no order.
+_engines: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
+
+
+def register(engine: Any) -> None:
+    _engines[engine] = None
+
+
+def engines() -> list[Any]:
+    """The living engines of this process, newest last."""
+    return [engine for engine in _engines if not vars(engine).get("_destroyed")]
+
+
+def engine_of(module: Module) -> Any:
+    """The engine that `module` is, or is part of, if any."""
+    for engine in engines():
+        if module is engine or any(module is part for part in engine.module.modules()):
+            return engine
+    return None
+
+
+def open_init() -> Any:
+    return getattr(sys.modules.get(PARTITION), "top_level_context", None)
+
+
+@contextlib.contextmanager
+def init_suspended() -> Iterator[None]:
+    """An open `zero.Init` wraps the constructor of every module, which breaks dynamo's own."""
+    init = open_init()
+    if init is None or not init.patched:
+        yield
+        return
+    init.unpatch_init_and_builtins()
+    try:
+        yield
+    finally:
+        init.patch_init_and_builtins()

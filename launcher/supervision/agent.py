@@ -1,0 +1,181 @@
+"""The agent: one node's part in a job, attempt by attempt."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..config.agreement import node_facts
+from ..config.plan import Job, Placement
+from ..console import say
+from ..runs.cause import Cause, record_end
+from ..runs.directory import RUNS, RunDirectory, new_run_name
+from .diagnosis import explain_stop, listed
+from .output import Screen
+from .rank import Rank
+from .rank_group import RankGroup
+from .rank_variables import JOB_VARIABLE, job_file, torchrun_variables
+from .rendezvous import TICK, Rendezvous
+from .signals import Signals
+
+
+class Agent:
+    def __init__(
+        self,
+        job: Job,
+        placement: Placement,
+        token: str,
+        screens: tuple[Screen, Screen],
+        tell_front: Callable[..., None],
+    ) -> None:
+        self.job, self.placement, self.launch = job, placement, job.plan.config.launch
+        self.signals = Signals()
+        self.rendezvous = Rendezvous(self.launch, placement, token, self.signals)
+        self.ranks: RankGroup | None = None
+        self.cause: Cause | None = None
+        self.retry = False
+        self.restarts = 0
+        self.abandoned = False
+        self.run_name = ""
+        self._screens, self._tell_front = screens, tell_front
+        self._run = RunDirectory(Path(self.launch.run_dir)) if self.launch.run_dir else None
+        self._opened = False
+        self._attempt = max(self._run.attempts(), default=-1) + 1 if self._run else 0
+        self._passed_on: dict[str, int] = {}
+
+    def run(self, temp_dir: str | None) -> None:
+        """Return when the last attempt is decided."""
+        self.rendezvous.connect()
+        job_path = job_file(self.job)
+        while True:
+            self._join()
+            self._start_ranks(job_path, temp_dir)
+            while not self._step():
+                time.sleep(TICK)
+            if not self.retry:
+                return
+
+    def _join(self) -> None:
+        orders = self.rendezvous.join(self._attempt, self.restarts)
+        self._attempt, self.restarts = orders.attempt, orders.restarts
+        self.run_name = orders.run_name
+        run = self._open_run()
+        self._tell_front(
+            run_dir=str(run.path), attempt=self._attempt, store=self.rendezvous.ranks_address
+        )
+        self.rendezvous.compare(node_facts(self.job))
+
+    def _start_ranks(self, job_path: str, temp_dir: str | None) -> None:
+        run, slots, node = self._open_run(), self.rendezvous.orders.slots, self.placement.node_rank
+        numbers = range(sum(slots[:node]), sum(slots[: node + 1]))
+        if not self.restarts:
+            where = f"on {self.rendezvous.state.host}; run directory: {run.path}"
+            self.rendezvous.narrate(f"starting {listed('rank', numbers)} of {sum(slots)} {where}")
+        shared = {
+            **os.environ,
+            **self.rendezvous.network_variables(),
+            "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(self.launch.max_restarts),
+            "TORCHELASTIC_RUN_ID": self.run_name,
+            "MYLAUNCH_RUN_DIR": str(run.path),
+            "MYLAUNCH_ATTEMPT": str(self._attempt),
+            JOB_VARIABLE: job_path,
+        }
+        interval = min(max(self.launch.timeout / 10, 0.1), 1)
+        started = []
+        for local_rank, number in enumerate(numbers):
+            folder = run.rank_dir(number, self._attempt)
+            rank = Rank(number, folder, self._screens, not local_rank, interval)
+            own = torchrun_variables(slots, node, local_rank, self.rendezvous.ranks_address)
+            rank.start(shared | own, temp_dir)
+            started.append(rank)
+        store = self.rendezvous.ranks_address
+        self.ranks = RankGroup(started, store, self.launch.grace, self.rendezvous.narrate)
+        self._tell_front(pids=[rank.process.pid for rank in started])
+
+    def _step(self) -> bool:
+        """Look after the ranks for a moment. True once the attempt is decided."""
+        self._stand_back_if_abandoned()
+        if self.ranks:
+            self._watch(self.ranks)
+        self._stand_back_if_abandoned()
+        orders, lost = self.rendezvous.exchange(), self.rendezvous.head_lost()
+        ours = orders.round == self.rendezvous.state.round
+        if self.ranks:
+            self.ranks.obey(self.signals)
+            for name, count in self.signals.counts.items():
+                if count > self._passed_on.get(name, 0):
+                    self._passed_on[name] = count
+                    self.ranks.pass_on(signal.Signals[name])
+            if lost or orders.halt or orders.decided:
+                self.ranks.halt(orders.halt if ours else "failure")
+            return False
+        if ours and orders.decided:
+            self._conclude(orders.cause, orders.retry)
+        elif self.signals.stop and (lost or self.signals.kill):
+            self._conclude(explain_stop(self.signals.stop), False)
+        elif lost:
+            self._conclude(lost, self.restarts < self.launch.max_restarts)
+            self.rendezvous.reconnect()
+        else:
+            return False
+        return True
+
+    def fail(self, cause: Cause) -> None:
+        """End the job, for a reason that is not a rank's."""
+        if self.rendezvous.state.phase != "running":
+            self._conclude(cause, False)
+            return
+        if self.ranks:
+            self.ranks.sweep()
+            self.ranks = None
+        self.rendezvous.post(phase="ended", error=cause, trouble="failure")
+        while not self._step():
+            time.sleep(TICK)
+
+    def record(self, cause: Cause | None) -> None:
+        record_end(self._open_run(), self._attempt, self.placement.node_rank, cause)
+
+    def _watch(self, ranks: RankGroup) -> None:
+        ranks.poll()
+        busy = (f"rank {rank.number} is {rank.busy}" for rank in ranks.all if rank.busy)
+        waited = max(rank.waited or 0 for rank in ranks.all)
+        self.rendezvous.post(
+            trouble=ranks.trouble, stuck=ranks.stuck, busy=next(busy, None), waited=waited
+        )
+        if ranks.done:
+            self.rendezvous.post(phase="ended", ends=ranks.close(), busy=None, waited=0)
+            self.ranks = None
+
+    def _conclude(self, cause: Cause | None, retry: bool) -> None:
+        self.cause, self.retry = cause, retry
+        # A job that never started must not become the last attempt of a directory in use.
+        if self._opened or (cause and cause.kind == "join" and cause.status != 2):
+            self.record(cause)
+        if cause:
+            from_node_0 = cause in (self.rendezvous.orders.cause, self.rendezvous.orders.abort)
+            (self.rendezvous.narrate if from_node_0 else say)(cause.render())
+        if retry:
+            self._attempt += 1
+            self.restarts += 1
+            self.rendezvous.narrate(
+                f"restart {self.restarts} of {self.launch.max_restarts}: the script starts again "
+                "from its first line, and has to resume from its last checkpoint by itself"
+            )
+
+    def _open_run(self) -> RunDirectory:
+        # Node 0 names it, so that nodes with one file system share one directory.
+        self._run = self._run or RunDirectory(RUNS / (self.run_name or new_run_name()))
+        if not self._opened:
+            if self.placement.nnodes == 1:
+                self._lock = self._run.claim()
+            self._opened = True
+            self._run.write_manifest(self.job, self.placement.nnodes)
+        return self._run
+
+    def _stand_back_if_abandoned(self) -> None:
+        """The main thread is then killing the ranks, which must not count as their failure."""
+        if self.abandoned:
+            threading.Event().wait()

@@ -1,0 +1,134 @@
+"""Tells from the side whether a rank waits for other ranks, compiles, or does work of its own."""
+
+import gc
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FrameType
+
+from ...config import agreement
+from ...runtime.callers import STANDARD_LIBRARY
+from ..reports import Sample
+from ..stacks import Frame
+from . import op_locks
+from .collectives import Collectives
+
+_COMPILING = re.compile(
+    r"/torch/_dynamo/convert_frame\.py|/triton/(compiler/|runtime/(build|autotuner)\.py)"
+    r"|/torch/_inductor/(compile_fx|codecache|async_compile|cpp_builder|runtime/benchmarking)\.py"
+    r"|/torch/_functorch/_aot_autograd/graph_compile\.py"
+)
+# The compiler leaves these round the code that it has made, for CUDA graphs among others.
+_RUNTIME_WRAPPERS = ("run", "wrapper")
+_BUILDING = re.compile(
+    rf"/torch/utils/cpp_extension\.py|/deepspeed/ops/op_builder/|{re.escape(op_locks.__file__)}"
+)
+_COMMUNICATING = re.compile(
+    r"/torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py"
+    rf"|/deepspeed/comm/|{re.escape(agreement.__file__)}"
+)
+# Between a caller and an operator written in C++, such as DeepSpeed's shared-memory all-reduce.
+_DISPATCHING = "/torch/_ops.py"
+# A Work, Future or Store has no Python frame of its own.
+_WAIT_CALL = re.compile(r"\.wait\(|wait_tensor|store\.get\(")
+_DEPTH = 200
+
+_busy_with: list[str] = []
+
+
+@contextmanager
+def busy(reason: str) -> Iterator[None]:
+    """Others may wait for this for any length of time. `reason` completes "rank 0 is ..."."""
+    _busy_with.append(reason)
+    try:
+        yield
+    finally:
+        _busy_with.remove(reason)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._main = threading.main_thread().ident or 0
+        self._main_clock = time.pthread_getcpuclockid(self._main)
+        self._collectives = Collectives()
+        self._wait: object = None
+        self._since = 0.0
+
+    def sample(self) -> Sample:
+        threads = _current_frames()
+        stacks = {ident: _stack(frame) for ident, frame in threads.items()}
+        stack = stacks.get(self._main, [])
+        progressed = self._collectives.refresh()
+        # On a GPU the backward pass, and so its compilation, runs in another thread.
+        work = next(
+            filter(None, (_work_in(f.file, f.function) for s in stacks.values() for f in s)), None
+        )
+        wait = None if work or progressed else self._current_wait(threads.get(self._main))
+        now = time.monotonic()
+        if wait is None or wait != self._wait:
+            self._since = now
+        self._wait = wait
+        if wait is not None:
+            return Sample(stack, now - self._since, None, self._collectives.started)
+        return Sample(stack, None, work or next(iter(_busy_with), None), self._collectives.started)
+
+    def _current_wait(self, frame: FrameType | None) -> object:
+        """None if the rank does not wait, else a value that stays equal while that wait lasts."""
+        if self._collectives.unfinished():
+            return "collective"
+        # What the flight recorder does not see: set-up, gloo's send and recv, DeepSpeed's own op.
+        while frame and frame.f_code.co_filename.endswith(_DISPATCHING):
+            frame = frame.f_back
+        if frame is None:
+            return None
+        place = _place(frame)
+        if _COMMUNICATING.search(place.file):
+            # Each call has its own frame, which tells one long wait from a loop of short ones.
+            return frame
+        in_standard_library = (
+            place.file.startswith(STANDARD_LIBRARY) and "-packages/" not in place.file
+        )
+        if not in_standard_library and _WAIT_CALL.search(place.source):
+            # A blocked thread's CPU clock stands still.
+            return time.clock_gettime_ns(self._main_clock)
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _work_in(file: str, function: str) -> str | None:
+    if _COMPILING.search(file) and function not in _RUNTIME_WRAPPERS:
+        return "compiling"
+    return "building an op" if _BUILDING.search(file) else None
+
+
+def _place(frame: FrameType) -> Frame:
+    return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def _stack(frame: FrameType | None) -> list[Frame]:
+    stack = []
+    while frame:
+        stack.append(_place(frame))
+        frame = frame.f_back
+    # Of a runaway recursion, both ends are enough.
+    del stack[_DEPTH:-_DEPTH]
+    return stack[::-1]
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Python 3.11 can deadlock if it collects garbage inside this call (CPython issue 106883).
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        frames = sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+    # Our own frame would make a cycle, which keeps the script's tensors alive.
+    del frames[threading.get_ident()]
+    return frames

@@ -1,0 +1,48 @@
+"""Under ZeRO-3 `state_dict()` holds empty tensors, which get saved as they are (DeepSpeed 0.20).
+
+Here a script's `state_dict()`, `save_pretrained` and PEFT's adapter dict hold whole weights, on
+any rank that asks, also on one alone.
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
+"""
+
+import warnings
+from typing import Any
+
+from ..runtime.callers import called_by_a_library
+from ..runtime.seams import bind, wraps
+from . import exchange
+from .whole import with_whole_weights
+
+
+@wraps("torch.nn.modules.module", "Module.state_dict", "destination", "keep_vars")
+def state_dict(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    nested = args or kwargs.get("destination") is not None
+    if nested or kwargs.get("keep_vars") or not exchange.serving():
+        return original(module, *args, **kwargs)
+    if called_by_a_library():  # it wants only the names, or knows of the shards
+        return original(module, **kwargs)
+    return with_whole_weights(original(module, **kwargs | {"keep_vars": True}), "state_dict()")
+
+
+@wraps("transformers.modeling_utils", "PreTrainedModel.save_pretrained", "state_dict")
+def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, model, *args, **kwargs)
+    writes = call.arguments.get("is_main_process", True)
+    if call.arguments.get("state_dict") is None and exchange.serving() and writes:
+        call.arguments["state_dict"] = with_whole_weights(
+            model.state_dict(keep_vars=True), "save_pretrained"
+        )
+    return original(*call.args, **call.kwargs)
+
+
+@wraps("peft.utils.save_and_load", "get_peft_model_state_dict", "model", "state_dict")
+def adapter_state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the adapter is fetched, not the frozen model under it."""
+    call = bind(original, *args, **kwargs)
+    if call.arguments.get("state_dict") is not None or not exchange.serving():
+        return original(*args, **kwargs)
+    call.arguments["state_dict"] = call.arguments["model"].state_dict(keep_vars=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*ZeRO")  # that the weights are empty, as yet
+        adapter = original(*call.args, **call.kwargs)
+    return with_whole_weights(adapter, "save_pretrained")

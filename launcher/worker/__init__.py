@@ -1,1 +1,0 @@
-"""Inside each rank: resolve from the plugin, hook in, run the script."""

@@ -1,1 +1,0 @@
-"""Find the repeated blocks of a model, and compile them."""

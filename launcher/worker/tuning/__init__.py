@@ -1,1 +1,0 @@
-"""Choices for speed. Each fills only what the user left open, and has a switch in `tuning`."""

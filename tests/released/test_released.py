@@ -1,0 +1,113 @@
+"""What commit 69ec734 released keeps working. The files here were made with that commit.
+
+Never make them anew: a later release adds its own beside them. In the sbatch script and the run
+directory, the paths of the machine were replaced.
+"""
+
+import importlib
+import inspect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import launcher
+from launcher.cli import main
+from launcher.cli.parser import Parser
+from launcher.config.own_keys import FIELDS
+from launcher.runs.comparison import Trial, verdict
+from tests.support import ROOT, environment, mylaunch
+
+HERE = Path(__file__).parent
+NAMES = json.loads((HERE / "names.json").read_text())
+# It starts the step's one task here, with the variables that Slurm would set.
+SRUN = """#!/bin/sh
+while [ "${1#--}" != "$1" ]; do shift; done
+SLURM_STEP_ID=0 SLURM_NODEID=0 exec "$@"
+"""
+
+
+def keys_of(data, prefix=""):
+    for name, value in data.items():
+        yield prefix + name
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, dict):
+            yield from keys_of(first, f"{prefix}{name}.")
+
+
+@pytest.mark.parametrize("command", NAMES["flags"])
+def test_flags(command, monkeypatch):
+    def list_the_flags(parser, _):
+        raise LookupError(parser._option_string_actions)
+
+    monkeypatch.setattr(Parser, "parse_args", list_the_flags)
+    with pytest.raises(LookupError) as listed:
+        importlib.import_module(f"launcher.cli.{command}").main([])
+    assert set(NAMES["flags"][command]) <= set(listed.value.args[0])
+
+
+def test_config_keys():
+    assert set(NAMES["config_keys"]) <= {".".join(key) for key in FIELDS}
+
+
+def test_python_names():
+    for name, parameters in NAMES["python"].items():
+        assert name in launcher.__all__
+        if parameters is not None:
+            assert (
+                list(inspect.signature(getattr(launcher, name)).parameters)[: len(parameters)]
+                == parameters
+            )
+
+
+def test_the_keys_of_explain(capfd):
+    assert main(["explain", "--config", str(HERE / "job.yaml"), "--json"]) == 0
+    assert set(NAMES["json_keys"]["explain"]) <= set(keys_of(json.loads(capfd.readouterr().out)))
+
+
+def test_the_keys_of_compare():
+    trial = Trial([[1.0]], 0, False, False, 1.0, 1.0, 1, 1)
+    assert set(NAMES["json_keys"]["compare"]) <= set(keys_of(verdict(trial, trial, None)))
+
+
+def test_a_run_directory(capsys):
+    assert main(["report", str(HERE / "run"), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert set(NAMES["json_keys"]["report"]) <= set(keys_of(report))
+    assert report["exit_status"] == 0
+    assert [(rank["steps"], rank["graphs"]) for rank in report["ranks"]] == [(5, 2)] * 2
+    assert main(["report", str(HERE / "run")]) == 0
+    assert "compiled: 2 x LlamaDecoderLayer" in capsys.readouterr().out
+
+
+def test_a_checkpoint_resumes_with_the_losses_of_the_release(tmp_path):
+    def losses(text):
+        return [float(loss) for loss in re.findall(r"^step [45] loss (\S+)", text, re.M)]
+
+    shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
+    training = ["--model", "tiny", "--data", "text.txt", "--length", 8, "--lr", 0.1, "--steps", 5]
+    done = mylaunch("--config", "job.yaml", ROOT / "train.py", *training, cwd=tmp_path)
+    assert "resumed from step 3" in done.stdout, done.stderr
+    assert losses(done.stdout) == pytest.approx(losses((HERE / "losses.txt").read_text()), rel=1e-4)
+
+
+def test_a_job_that_was_queued_before_the_upgrade(tmp_path):
+    script = (HERE / "queued.sbatch").read_text()
+    script = script.replace("@PYTHON@", sys.executable).replace("@PACKAGE@", str(ROOT / "launcher"))
+    (tmp_path / "show.py").write_text("import os, sys; print(os.environ['GREETING'], sys.argv[1:])")
+    (tmp_path / "srun").write_text(SRUN)
+    (tmp_path / "srun").chmod(0o755)
+    env = environment(
+        PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        SLURM_JOB_ID=7,
+        SLURM_JOB_NODELIST="localhost",
+        MYLAUNCH_SUBMITTED_ENV='{"GREETING": "hello"}',
+    )
+    options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True, "timeout": 120}
+    done = subprocess.run(["sh", "-c", script], **options)
+    assert (done.returncode, done.stdout) == (0, "hello ['--name', 'a b']\n"), done.stderr

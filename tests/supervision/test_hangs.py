@@ -1,0 +1,91 @@
+"""The watchdog ends a job whose ranks wait for one another, and no other."""
+
+
+def test_the_rank_that_differs_is_shown(start):
+    job = start(
+        """
+        import re, torch, torch.distributed as dist
+        def read_data(): time.sleep(600)
+        def hold_the_gil(): re.match("(a+)+$", "a" * 80 + "b")
+        def suspend(): os.kill(os.getpid(), signal.SIGSTOP)
+        def gather():
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            while not work.is_completed():  # like NCCL: Python is not inside the collective
+                time.sleep(0.01)
+        def receive(): dist.irecv(torch.ones(1), 1).wait()
+        def leave():
+            import threading
+            threading.Thread(target=read_data).start()
+            sys.exit()
+        if ATTEMPT == 0 and RANK == 1:
+            wait_for("never")
+        if ATTEMPT:
+            mark(f"imported{ATTEMPT}")
+            wait_for(f"imported{ATTEMPT}-{1 - RANK}")
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if RANK == 1:
+            [None, read_data, hold_the_gil, suspend, leave][ATTEMPT]()
+        [None, gather, receive, dist.barrier, dist.barrier][ATTEMPT]()
+        """,
+        timeout=1.5,
+        grace=0.5,
+        max_restarts=4,
+    )
+    job.ends_with(1)
+    causes = [job.cause(attempt) for attempt in range(5)]
+    assert [(c.kind, c.rank) for c in causes] == [("hang", 1)] * 4 + [("early-exit", 1)]
+    assert "launch.timeout" in causes[0].headline
+    assert job.line_of("init_process_group") in causes[0].others
+    for cause, stuck_in in zip(causes[1:], ("read_data", "hold_the_gil"), strict=False):
+        assert cause.location == f"{job.line_of(f'def {stuck_in}')} in {stuck_in}"
+    assert "in gather" in causes[1].others and "in receive" in causes[2].others
+    assert "suspended" in causes[3].hint
+    assert "in gather" in job.log(0, 1)
+
+
+def test_compiling_building_and_long_work_of_all_ranks_are_not_hangs(start):
+    job = start(
+        """
+        from datetime import timedelta
+        busy = sys.modules["_mylaunch.supervision.in_rank"].busy
+        with busy("importing"):
+            import torch, torch._dynamo, torch.distributed as dist
+            from torch.utils.file_baton import FileBaton
+        LONG = 4
+        dist.init_process_group("gloo", timeout=timedelta(seconds=1))
+        group = dist.new_group(timeout=timedelta(seconds=1))
+
+        def slow_backend(graph, inputs):
+            time.sleep(LONG)
+            return graph
+        if RANK == 1:
+            torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1))
+        dist.barrier(group)
+
+        if RANK == 0:
+            import threading
+            held = FileBaton("lock")
+            assert held.try_acquire()
+            threading.Timer(LONG, held.release).start()
+            FileBaton("lock").wait()
+        dist.barrier()
+
+        # Gloo's threads finish these out of order.
+        works = [dist.all_reduce(torch.ones(n), async_op=True) for n in (20_000_000, 1)]
+        for work in works:
+            work.wait()
+        time.sleep(LONG)
+
+        # Rank 0 is nearly always inside recv, but never in the same one for long.
+        for _ in range(LONG * 10):
+            if RANK == 1:
+                time.sleep(0.1)
+            (dist.send if RANK else dist.recv)(torch.ones(1), 1 - RANK)
+        dist.destroy_process_group()
+        time.sleep(LONG * (1 - RANK))
+        """,
+        timeout=2.5,
+    )
+    job.ends_with(0)
+    assert "rank 1 is compiling" in job.stderr
