@@ -9,6 +9,10 @@ from tests.jobs import INDUCTOR, SCRIPTS
 from tests.support import ROOT, mylaunch
 
 
+# One worker runs them all, so that the comparison is made once.
+pytestmark = pytest.mark.xdist_group("compare")
+
+
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
