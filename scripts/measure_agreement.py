@@ -1,4 +1,4 @@
-"""Time the comparison of settings against a real store, with one thread and connection a member."""
+"""Time the comparison of settings against a real store, with a thread and connection a node."""
 
 import argparse
 import resource
@@ -38,7 +38,7 @@ class Metered:
 
 
 def exchange(stores, facts, odd_one):
-    def member(number):
+    def node(number):
         own = {**facts, "dynamo.backend": "eager"} if number == odd_one else facts
         try:
             agree(stores[number], number, len(stores), f"host{number}", own, 120)
@@ -48,31 +48,33 @@ def exchange(stores, facts, odd_one):
 
     began = time.perf_counter()
     with ThreadPoolExecutor(len(stores)) as pool:
-        refused = list(pool.map(member, range(len(stores))))
+        refused = list(pool.map(node, range(len(stores))))
     assert set(refused) == {odd_one is not None}
     return time.perf_counter() - began
 
 
-def measure(members, facts):
-    listener = socket.create_server(("127.0.0.1", 0), backlog=members)
+def measure(nodes, facts):
+    listener = socket.create_server(("127.0.0.1", 0), backlog=nodes)
     address, options = listener.getsockname(), {"timeout": timedelta(seconds=120)}
     server = TCPStore(
         *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    stores = [Metered(TCPStore(*address, **options)) for _ in range(members)]
+    stores = [Metered(TCPStore(*address, **options)) for _ in range(nodes)]
     same = statistics.median(exchange(stores, facts, None) for _ in range(REPEATS))
     calls, size = (sum(getattr(s, name) for s in stores) // REPEATS for name in ("calls", "size"))
-    odd = statistics.median(exchange(stores, facts, members - 1) for _ in range(REPEATS))
-    print(f"| {members:,} | {calls:,} | {size / 1000:,.0f} | {same:.2f} | {odd:.2f} |", flush=True)
+    odd = statistics.median(exchange(stores, facts, nodes - 1) for _ in range(REPEATS))
+    print(f"| {nodes:,} | {calls:,} | {size / 1000:,.0f} | {same:.2f} | {odd:.2f} |", flush=True)
     del stores, server
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("members", nargs="*", type=int, default=[64, 256, 1024])
+    parser.add_argument("nodes", nargs="*", type=int, default=[64, 256, 1024])
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     facts = node_facts(Job(load_plan(str(CONFIG)), "train.py"))
-    print("| members | store calls | kB | all agree, s | one differs, s |\n|---|---|---|---|---|")
-    for count in parser.parse_args().members:
+    print(
+        "| nodes or ranks | store calls | kB | all agree, s | one differs, s |\n|---|---|---|---|---|"
+    )
+    for count in parser.parse_args().nodes:
         measure(count, facts)

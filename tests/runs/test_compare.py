@@ -8,7 +8,6 @@ from launcher.cli import main
 from tests.jobs import INDUCTOR, SCRIPTS
 from tests.support import ROOT, mylaunch
 
-
 # One worker runs them all, so that the comparison is made once.
 pytestmark = pytest.mark.xdist_group("compare")
 
