@@ -73,8 +73,7 @@ if __name__ == "__main__":
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     facts = node_facts(Job(load_plan(str(CONFIG)), "train.py"))
-    print(
-        "| nodes or ranks | store calls | kB | all agree, s | one differs, s |\n|---|---|---|---|---|"
-    )
+    print("| nodes or ranks | store calls | kB | all agree, s | one differs, s |")
+    print("|---|---|---|---|---|")
     for count in parser.parse_args().nodes:
         measure(count, facts)

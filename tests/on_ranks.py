@@ -84,6 +84,8 @@ def _launch_batch(session, count):
     folder = session.config._tmp_path_factory.mktemp(f"ranks-{count}-")
     # The first variable keeps other plugins out, whose imports each rank would pay for.
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTEST_ADDOPTS": None}
+    # The other cores are in use, and a failed check in a threaded Inductor kernel aborts the rank.
+    env["OMP_NUM_THREADS"] = 1
     command = [folder, {"dynamo": {"backend": "no"}}, "pytest", *options, *ids]
     return _launcher(session.config)(*command, ranks=count, env=env, timeout=BATCH_SECONDS)
 

@@ -18,6 +18,7 @@ def environment(**extra):
     A variable that is given as None is left out.
     """
     foreign = ("ACCELERATE_", "SLURM_", "MYLAUNCH_", "TORCHELASTIC_", "PYTHONDONTWRITEBYTECODE")
+    foreign += ("TORCHINDUCTOR_CACHE_DIR",)  # torch sets it when the tests import it
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     ours = {"HF_HUB_OFFLINE": 1, "CUDA_VISIBLE_DEVICES": "", **QUICKER, **extra}
     return {name: str(value) for name, value in (kept | ours).items() if value is not None}

@@ -1,4 +1,4 @@
-"""Which way in is this?"""
+"""Choose how a job starts: under Slurm, over ssh, on this node, or as another launcher's rank."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The end of every way in: this node's Placement, and its share of the job."""
+"""The last step of every launch: work out this node's Placement, and run its ranks."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Two different keys that cannot both hold. A forced one wins, and otherwise it is a mistake."""
+"""Pairs of keys that contradict each other. One from --set wins; otherwise it is refused."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -93,7 +93,7 @@ def clean(settings: Settings, findings: Findings) -> Settings:
 
 
 def _our_place(key: Key) -> str | None:
-    """A key of ours that slipped into the DeepSpeed config, where it would do nothing."""
+    """The right place for a key of ours that was typed inside the DeepSpeed config."""
     if key[1:] in own_keys.FIELDS and key[1:] != ("mixed_precision",) and key[1] != "deepspeed":
         return f"take {key[1]} out of the deepspeed section"
     if key[:2] == COMPILE and len(key) > 2 and ("dynamo", key[2]) in own_keys.FIELDS:

@@ -1,4 +1,4 @@
-"""Who decides, for sources that are all known before the job starts."""
+"""Combine the file, the environment, --set and the flags, in that order of precedence."""
 
 from ..errors import Refusal
 from .findings import Findings

@@ -36,7 +36,7 @@ class Cause:
 
 
 def record_end(run: RunDirectory, attempt: int, node: int, cause: Cause | None) -> None:
-    # Nodes that lose each other tell different stories, and may share the directory.
+    # Nodes that lose each other record different causes, and may share the directory.
     name = f"end-node-{node}.json" if node else "end.json"
     end = {
         "format": FORMAT,

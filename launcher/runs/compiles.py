@@ -29,7 +29,7 @@ def seconds() -> float:
 
 @contextlib.contextmanager
 def timed(what: str) -> Iterator[None]:
-    """Round each compile. One that runs inside another is not counted again."""
+    """Wraps each compile. One that runs inside another is not counted again."""
     global _seconds
     if not _active.acquire(blocking=False):
         yield

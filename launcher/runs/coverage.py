@@ -47,7 +47,7 @@ def watch(block: Any) -> Outcome:
 
 @contextlib.contextmanager
 def counted(outcome: Outcome | None) -> Iterator[None]:
-    """Round a block's call. Without an `outcome` it is a part, and counts towards its block."""
+    """Wraps a block's call. Without an `outcome` it is a part, and counts towards its block."""
     global _call
     if outcome is None or _call is not None:
         yield

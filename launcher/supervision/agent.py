@@ -96,11 +96,11 @@ class Agent:
         self._tell_front(pids=[rank.process.pid for rank in started])
 
     def _step(self) -> bool:
-        """Look after the ranks for a moment. True once the attempt is decided."""
-        self._stand_back_if_abandoned()
+        """Poll the ranks once, and act on node 0's orders. True once the attempt is decided."""
+        self._pause_if_front_is_gone()
         if self.ranks:
             self._watch(self.ranks)
-        self._stand_back_if_abandoned()
+        self._pause_if_front_is_gone()
         orders, lost = self.rendezvous.exchange(), self.rendezvous.head_lost()
         ours = orders.round == self.rendezvous.state.round
         if self.ranks:
@@ -175,7 +175,7 @@ class Agent:
             self._run.write_manifest(self.job, self.placement.nnodes)
         return self._run
 
-    def _stand_back_if_abandoned(self) -> None:
-        """The main thread is then killing the ranks, which must not count as their failure."""
+    def _pause_if_front_is_gone(self) -> None:
+        """Once the front process is gone we kill the ranks, and must not report them as failed."""
         if self.abandoned:
             threading.Event().wait()

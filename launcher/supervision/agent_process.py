@@ -92,7 +92,7 @@ class AgentProcess:
             cleanup.end_processes(cleanup.descendants)
             cleanup.remove_temp_dir(self._temp_dir)
             self._tell_front(status=status)
-            # Python's own exit would wait for, or trip over, a thread inside a store call.
+            # A normal exit would hang or crash on a thread that is inside a store call.
             os._exit(status)
 
     def _tell_front(self, **facts: Any) -> None:
@@ -110,7 +110,7 @@ def main() -> int:
     process = AgentProcess(front, request)
 
     def on_signal(number: int, _: object) -> None:
-        # As a rule the front process got it too, and only its copy counts.
+        # The front process usually gets the same signal and passes it on; don't count both.
         if number in STOPPING and not process.agent.signals.stop:
             process.agent.signals.stop = number
 

@@ -35,7 +35,7 @@ def descendants() -> list[psutil.Process]:
 
 
 def marked(token: str) -> list[psutil.Process]:
-    """For when the agent is gone, and with it the tree of processes."""
+    """Find the job's processes by their environment, as they have no common parent any more."""
     found = psutil.process_iter(["environ"])
     return [process for process in found if (process.info["environ"] or {}).get(MARK) == token]
 

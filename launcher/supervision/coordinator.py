@@ -16,7 +16,7 @@ from ..runs.directory import new_run_name
 from .diagnosis import explain_failure, explain_hang, explain_stop, listed
 from .messages import Orders, Seen, State
 
-# A rank that leaves through `finally: destroy_process_group()` fails its peers before it fails.
+# Wait for the first cause: with `finally: destroy_process_group()`, a rank's peers fail before it.
 ECHO_PATIENCE = 5
 # Two launchers with one rank are both alive if both are heard this long after the second came.
 OVERLAP = 1.5
@@ -98,7 +98,7 @@ class Coordinator:
         )
 
     def _reject_latecomers(self, present: list[Seen]) -> None:
-        """A running job is left alone. One that comes for a node that is silent may replace it."""
+        """Turn away a launcher that joins a running job, unless it can replace a silent node."""
         nodes = {s.state.node: s for s in present if s.state.token in self.orders.tokens}
         for s in present:
             holder = nodes.get(s.state.node)

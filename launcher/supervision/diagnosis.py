@@ -1,4 +1,4 @@
-"""From how each rank ended to the one cause."""
+"""Work out a job's root cause from how each of its ranks ended."""
 
 import re
 import signal
@@ -139,7 +139,7 @@ def explain_hang(ends: list[RankEnd], timeout: float) -> Cause:
 
 
 def explain_stop(number: int, ends: Sequence[RankEnd] = ()) -> Cause:
-    """Ranks are meant to end now; worth telling is only what may have cost a save."""
+    """After a stop signal, report only the failures that may have cost a save."""
     stopped = Cause("stopped", 128 + number, f"stopped by {signal_name(number)}")
     crashes = [
         end

@@ -69,7 +69,7 @@ class HeartbeatClient:
     def _keep_connected(self) -> None:
         while not self._closed:
             try:
-                self.addresses = network.knock(*self._endpoint)
+                self.addresses = network.probe(*self._endpoint)
                 self.problem = "it does not answer as a launcher would"
                 self._exchange(network.connect(*self._endpoint), self.addresses[1])
             except OSError as error:

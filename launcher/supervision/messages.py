@@ -10,7 +10,7 @@ from .diagnosis import RankEnd
 class State:
     """From each node to node 0."""
 
-    token: str  # tells launchers apart that claim one rank
+    token: str  # tells apart two launchers that claim one node rank
     node: int
     nnodes: int
     host: str

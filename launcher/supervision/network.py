@@ -71,7 +71,7 @@ def connect(host: str, port: int) -> Any:
     return TCPStore(host, port, timeout=STORE_TIMEOUT)
 
 
-def knock(host: str, port: int) -> tuple[str, str]:
+def probe(host: str, port: int) -> tuple[str, str]:
     """Our address and the listener's. Unlike a store's client, this fails at once and quietly."""
     with socket.create_connection((host, port), timeout=3) as connection:
         return connection.getsockname()[0], connection.getpeername()[0]

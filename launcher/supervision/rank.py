@@ -122,7 +122,7 @@ class Rank:
         return asked
 
     def mark_halted(self) -> None:
-        """From here on, whatever happens to the rank is our doing."""
+        """We are about to stop this rank, so its end must not count as a failure."""
         if not self.alive or self._halted_as:
             return
         # A script that has ended well can still wait for others, in a thread or an exit handler.

@@ -45,7 +45,7 @@ class Rendezvous:
         self._ranks_store: Any = None
 
     def connect(self) -> None:
-        if self.state.node or self._another_head_listens():
+        if self.state.node or self._another_node_0_listens():
             self._client = HeartbeatClient(self.endpoint, lambda: self.state)
             return
         self._coordinator = Coordinator(self._launch, self._placement, self._open_ranks_store)
@@ -53,7 +53,7 @@ class Rendezvous:
             self._server = HeartbeatServer(self.endpoint, self._published)
 
     def narrate(self, message: str) -> None:
-        """Say what node 0 says too. Under srun and ssh (known hosts), all share a console."""
+        """Print a line, but on node 0 alone where srun or ssh gives all nodes one console."""
         if not (self.state.node and self._placement.hosts):
             say(message)
 
@@ -157,7 +157,7 @@ class Rendezvous:
         return {name: value for name, value in wanted.items() if name not in os.environ}
 
     def leave(self, patience: float) -> None:
-        """Say so. Node 0 stays until the others have read its last orders."""
+        """Tell node 0 that we leave. Node 0 itself stays until all have read its last orders."""
         self.post(phase="left")
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline and not self._may_leave():
@@ -200,9 +200,9 @@ class Rendezvous:
         assert self._client
         return f"node 0 ({self.endpoint[0]}:{self.endpoint[1]}: {self._client.problem})"
 
-    def _another_head_listens(self) -> bool:
-        """If so we join it like any node, and it reports the two claims to rank 0."""
+    def _another_node_0_listens(self) -> bool:
+        """If another node 0 has the port, we join it, and it reports that two claim that rank."""
         if network.is_elsewhere(self.endpoint[0]):
             with contextlib.suppress(OSError):
-                return bool(network.knock(*self.endpoint))
+                return bool(network.probe(*self.endpoint))
         return False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-# These are the script's business, as a rule a warning of pre-emption.
+# These are passed on to the script, which usually takes them as a warning of pre-emption.
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 HANDLED = (*STOPPING, *PASSED_ON)
 # A scheduler signals all nodes at about the same time, and the ranks should hear that once.

@@ -12,9 +12,9 @@ import torch
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
-from ..runtime.zero import OFFLOAD
 
 BIG_MODELING = "accelerate.big_modeling"
+OFFLOAD = "Set deepspeed.zero_optimization.offload_param.device to cpu or nvme instead."
 
 
 def _refuse(call: str, what: str, fix: str) -> Refusal:

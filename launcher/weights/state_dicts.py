@@ -43,6 +43,6 @@ def adapter_state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     call.arguments["state_dict"] = call.arguments["model"].state_dict(keep_vars=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*ZeRO")  # that the weights are empty, as yet
+        warnings.filterwarnings("ignore", message=".*ZeRO")  # PEFT warns that the weights are empty
         adapter = original(*call.args, **call.kwargs)
     return with_whole_weights(adapter, "save_pretrained")

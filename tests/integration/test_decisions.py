@@ -219,7 +219,7 @@ def test_a_librarys_defaults_yield():
 
 @with_file(deepspeed=STAGE_3, mixed_precision="fp16")
 def test_fp16_casts_its_inputs_as_under_accelerate():
-    assert prepared(Accelerator())(**vectors(0)).dtype == torch.float16
+    assert prepared(Accelerator())(vectors(0)["x"]).dtype == torch.float16
 
 
 @with_file(deepspeed=STAGE_3)
@@ -292,7 +292,10 @@ def test_a_copy_of_a_compiled_block_runs_on_its_own_weights():
 @with_file(dynamo=EAGER)
 def test_a_pickled_model_needs_no_mylaunch():
     model, batch = models.llama(2), models.tokens(0)
-    expected = engine_for(model, sgd(model))(**batch).loss
+    engine = engine_for(model, sgd(model))
+    expected = engine(**batch).loss
+    # DeepSpeed's own two hooks cannot be pickled at all.
+    engine.module_forward_pre_hook.remove(), engine.module_forward_post_hook.remove()
     pickled = pickle.dumps(model)
     assert b"_mylaunch." not in pickled
     torch.testing.assert_close(pickle.loads(pickled)(**batch).loss, expected)

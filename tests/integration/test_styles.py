@@ -27,6 +27,7 @@ def llama(tmp_path_factory):
     """Each process writes its own copy, which `save_pretrained` would do only on rank 0."""
     torch.manual_seed(0)
     folder, model = tmp_path_factory.mktemp("llama"), models.llama(12)
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     save_file(model.state_dict(), folder / "model.safetensors")
     return folder

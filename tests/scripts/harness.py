@@ -36,6 +36,8 @@ def start_anew(config, *overrides):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     unset_hf_deepspeed_config()
+    # DeepSpeed refuses fp16 on a CPU without native support, though torch can compute it there.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     torch.manual_seed(0)
     _forget_compiles()
 

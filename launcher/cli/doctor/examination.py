@@ -46,7 +46,7 @@ def _run(subject: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
             for finding in check():
                 findings.append(finding)
-        except Exception as error:  # a broken machine is what we are here for
+        except Exception as error:  # any check may fail on a broken machine
             state = f"could not be checked: {type(error).__name__}: {error}"
             findings.append(Finding(subject, state, "warning", libraries.REINSTALL))
     for finding in findings:

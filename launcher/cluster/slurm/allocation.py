@@ -39,7 +39,7 @@ def current(environ: Mapping[str, str]) -> Allocation | None:
 
 def _read(job_id: str, nodelist: str, environ: Mapping[str, str]) -> Allocation:
     step_id = environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID") or ""
-    # `srun --pty bash` is a step too, but only one of its tasks has someone typing.
+    # `srun --pty bash` is a step too, but its other tasks will not run this command.
     if not step_id.isdecimal() or int(step_id) >= _SPECIAL_STEPS or "SLURM_PTY_PORT" in environ:
         hosts = expand_hosts(nodelist)
         return Allocation(

@@ -147,7 +147,7 @@ def run_step(
 @entry_point
 def main() -> int:
     """A task of the step that `run_step` starts."""
-    # Silence means nothing here: srun stalls whenever the file system of its log does.
+    # No time-out on the heartbeat: srun stalls whenever the file system of its log does.
     job = Job.from_json(Receiver(patience=math.inf).receive()["job"])
     slurm = current(os.environ)
     assert slurm

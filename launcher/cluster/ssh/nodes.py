@@ -45,7 +45,7 @@ class RemoteNodes:
                 self._disconnect()
 
     def _forward(self, number: int) -> None:
-        # Before the start there is no script to hear a warning, so any signal ends the job.
+        # No script runs yet that could handle SIGUSR1, so any signal ends the job.
         if number in STOPPING or not self._endpoint:
             self._stop = self._stop or number
         for connection in self._connections:
@@ -97,7 +97,7 @@ class RemoteNodes:
     def _head_endpoint(self) -> str:
         answers = [connection.answer for connection in self._connections if connection.answer]
         head = answers[0]
-        # With `localhost` first in the file, the others need a name that means something to them.
+        # With `localhost` first in the file, the other hosts need this machine's real name.
         only_local = head["loopback"] and not all(answer["loopback"] for answer in answers)
         return format_endpoint(head["name" if only_local else "address"], head["port"])
 
@@ -110,7 +110,7 @@ class RemoteNodes:
             connection.control.send(signal=self._stop)
 
     def _await_end(self) -> int:
-        """The nodes end one another. Only one that outlasts that by far is cut off here."""
+        """Nodes stop by themselves when the job ends. Cut off only one that takes far too long."""
         statuses: dict[int, int] = {}
         deadline = float("inf")
         while len(statuses) < len(self._connections) and time.monotonic() < deadline:

@@ -1,7 +1,7 @@
 """A rank's side of fault handling.
 
 The rank reports what it is doing and how it ended; the agent decides, and prints the one cause.
-Nothing here is on the path of a training step: a thread looks at the rank from the side.
+Nothing here is on the path of a training step: a separate thread samples the rank.
 """
 
 import sys
@@ -30,7 +30,7 @@ def script_ended() -> None:
 
 @contextmanager
 def supervised() -> Iterator[bool]:
-    """Put round everything that a rank does. Yields whether an agent of ours is watching."""
+    """Wraps everything that a rank does. Yields whether an agent of ours is watching."""
     global _reporter
     reporter = _reporter = Reporter.connect()
     try:

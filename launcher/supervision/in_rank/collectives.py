@@ -39,7 +39,7 @@ class Collectives:
         if self._unfinished is None:
             behind = {key[0] for key, (started, done) in self._counts.items() if started > done}
             # Gloo's threads finish out of order, so its counts can differ with nothing left to
-            # do. The entries settle that; they cost more, and are read once a standstill.
+            # do. The entries settle that; they cost more, so they are read once in each wait.
             self._unfinished = NCCL in behind or (
                 GLOO in behind
                 and any(not entry["retired"] for entry in _read(GLOO, True).get("entries", []))
@@ -48,7 +48,7 @@ class Collectives:
 
 
 def _read(recorder: str, entries: bool) -> dict[str, Any]:
-    # Only once the script has made a group is torch sure to be wholly imported.
+    # Wait for a process group: before that, torch may be only half imported.
     groups = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_pg_map", None)
     dump = getattr(sys.modules.get("torch._C._distributed_c10d"), recorder, None)
     if not groups or dump is None:

@@ -61,7 +61,7 @@ def wait(original: Any, baton: Any) -> None:
 
 @contextlib.contextmanager
 def _one_at_a_time(path: str) -> Iterator[None]:
-    """Of two ranks that find a stale lock, one must not remove the other's new one."""
+    """Two ranks may find the same stale lock, and the second must not remove the new one."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # a file system without locks
             stack.enter_context(FileLock(f"{path}.guard"))

@@ -1,4 +1,4 @@
-"""Tells from the side whether a rank waits for other ranks, compiles, or does work of its own."""
+"""Samples a rank's stacks to tell whether it waits for others, compiles, or does its own work."""
 
 import gc
 import re
@@ -22,7 +22,7 @@ _COMPILING = re.compile(
     r"|/torch/_inductor/(compile_fx|codecache|async_compile|cpp_builder|runtime/benchmarking)\.py"
     r"|/torch/_functorch/_aot_autograd/graph_compile\.py"
 )
-# The compiler leaves these round the code that it has made, for CUDA graphs among others.
+# These wrap compiled code while it runs, so they are no sign of a compile.
 _RUNTIME_WRAPPERS = ("run", "wrapper")
 _BUILDING = re.compile(
     rf"/torch/utils/cpp_extension\.py|/deepspeed/ops/op_builder/|{re.escape(op_locks.__file__)}"
