@@ -20,8 +20,9 @@ MAY_IMPORT = {
     "cluster": {"config", "supervision"},
     "compile": {"config", "runtime", "runs"},
     "tuning": {"config", "runtime", "runs"},
+    "paths": {"config", "runtime"},
     "weights": {"config", "runtime", "runs"},
-    "integration": {"config", "runtime", "runs", "compile", "tuning", "weights"},
+    "integration": {"config", "runtime", "runs", "compile", "tuning", "paths", "weights"},
     "cli": {"config", "runs", "cluster", "compile", "weights", "integration"},
 }
 

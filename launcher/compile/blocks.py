@@ -62,14 +62,6 @@ def repeated(parent: Module) -> Iterator[Module]:
         yield from [part] if is_block else repeated(part)
 
 
-def has_optional_parts(block: Module) -> bool:
-    """Whether ranks may run different parts of `block`, as in a mixture of experts."""
-    return any(
-        _holds_experts(module) or (module is not block and getattr(module, "_z3_leaf", False))
-        for module in block.modules()
-    )
-
-
 def _holds_experts(parent: Module) -> bool:
     """Whether one of its children is a mere container of equal modules or weights."""
     for module in parent.children():

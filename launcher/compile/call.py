@@ -25,6 +25,8 @@ class BlockCall:
     collected: tuple[str, ...]
     # Runs a checkpointed function compiled. None where the block's own code runs eager.
     run_checkpointed: Callable[..., Any] | None
+    # Whether the block has BatchNorm or the like.
+    keeps_statistics: bool = False
     # The calls of transformers' collecting hooks, which are made once the block has returned.
     postponed: list[tuple[Any, ...]] = field(default_factory=list)
 

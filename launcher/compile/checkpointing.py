@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.seams import replaces
+from ..runtime.seams import replaces, wraps
 from . import collected_outputs
 from .call import current, entered
 
@@ -62,3 +62,13 @@ def compile_what_dynamo_left(checkpoint: Any) -> Any:
 
     vars(upstream)["__dynamo_disable"] = eager_checkpoint
     return checkpoint
+
+
+@wraps("torch._dynamo.variables.higher_order_ops", "CheckpointHigherOrderVariable.call_function")
+def leave_running_statistics_to_eager(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """An eager recompute updates them a second time, and one inside a graph does not."""
+    if current.call and current.call.keeps_statistics and torch.is_grad_enabled():
+        from torch._dynamo.exc import Unsupported
+
+        raise Unsupported("A checkpoint in a block with running statistics stays outside the graph")
+    return original(*args, **kwargs)

@@ -16,7 +16,7 @@ import torch
 
 from ..errors import MylaunchError
 from ..runs import compiles, coverage
-from ..runtime.zero import Module, init_suspended
+from ..runtime.zero import Module, init_suspended, is_past_its_hooks
 from . import collected_outputs, constants, flash_attention, kv_cache
 from .blocks import kind, parts_beside
 from .call import BlockCall, entered
@@ -121,11 +121,12 @@ def _dispatcher(name: str, module: Module, shared: Kind, outcome: coverage.Outco
     from torch._dynamo.exc import TorchDynamoException
 
     eager, configs = shared.eager, flash_attention.configs_of(module)
+    statistics = any(getattr(part, "track_running_stats", False) for part in module.modules())
 
     def compiled(block: Module, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(shared.parameter_names, args, strict=False), **kwargs)
         bounds = flash_attention.bounds_for(block, configs, arguments)
-        call = BlockCall(bounds, collected_outputs.names(), shared.run_checkpointed)
+        call = BlockCall(bounds, collected_outputs.names(), shared.run_checkpointed, statistics)
         with entered(call), coverage.counted(outcome):
             output = shared.run(name, block, call, args, kwargs)
         collected_outputs.run_postponed(call)
@@ -135,6 +136,8 @@ def _dispatcher(name: str, module: Module, shared: Kind, outcome: coverage.Outco
     def forward(block: Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a graph that is being traced takes it in
             return eager(block, *args, **kwargs)
+        if is_past_its_hooks(block):
+            return block._call_impl(*args, **kwargs)
         try:
             with init_suspended():
                 return kv_cache.call(block, compiled, eager, args, kwargs)

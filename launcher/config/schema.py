@@ -125,6 +125,9 @@ class Config(Section):
         None, description="Folder for compiled code. Unset: `~/.cache/mylaunch/inductor`."
     )
     eager_blocks: list[str] = Field([], description="Class names of blocks to leave uncompiled.")
+    optional_modules: list[str] = Field(
+        [], description="Paths of modules that some ranks skip, or call more often than others."
+    )
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
         "auto", description="`auto` leaves it to the DeepSpeed config and the script."
     )

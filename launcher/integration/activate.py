@@ -58,9 +58,12 @@ def finish(*, success: bool, before_waiting: Callable[[], None] = lambda: None) 
     """After a success, a rank with shards waits for the others: one of them may still save."""
     if "torch" not in sys.modules:
         return
+    from ..paths import check
     from ..runs import recorder
     from ..weights import exchange
 
+    if success:
+        check.settle()
     cache.keep()
     if recorder.record.engine_block:
         recorder.close(summary=success)

@@ -14,16 +14,18 @@ from typing import Any
 import torch
 
 from ..compile import engine as compiler
-from ..compile.blocks import find_blocks, has_optional_parts, repeated
+from ..compile.blocks import find_blocks, repeated
 from ..config.agreement import agree
 from ..config.settings import AUTO
 from ..errors import Refusal
+from ..paths import anchors, calls, check, optional
 from ..runs import recorder
 from ..runtime import ranks, zero
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import Module
 from ..tuning import allocator, gather, sizes
 from ..tuning.optimizer import fuse
+from ..weights import guard, replicas, unfreezing
 from . import autos, script_compile, session
 from .resolve import Resolved, is_issued
 
@@ -37,6 +39,9 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     if given.get("model") is None:
         return original(*args, **kwargs)
     model = given["model"] = script_compile.take_over(given["model"])
+    for earlier in zero.engines():
+        if earlier.module is model:  # its hooks would take the new engine's weights and gradients
+            retire(earlier)
 
     resolved = _resolve(_take_own_config(given), given.get("optimizer"))
     session.current().fix(resolved, "deepspeed.initialize")
@@ -44,20 +49,47 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     _compare_with_other_ranks(config, resolved)
 
     blocks = _blocks_of(model, config) if _works_by_block(resolved) else {}
-    gathered = (
-        blocks.values() if tuning.blocks and config["zero_optimization"]["stage"] == 3 else ()
-    )
-    gather.mark(gathered)
+    optional_modules = optional.mark(model, session.current().plan.config.optional_modules)
+    within = {part for module in optional_modules for part in module.modules()}
+    hooked = [block for block in blocks.values() if block not in within]
+    by_block = tuning.blocks and config["zero_optimization"]["stage"] == 3
+    gather.mark(hooked if by_block else ())
+    frozen = unfreezing.frozen_in(given.get("optimizer"))
+
     result = original(*call.args, **call.kwargs)
     engine = result[0]
-    gather.attach(gathered, has_optional_parts)
+    _even_out_paths(engine, hooked, optional_modules, by_block=by_block)
     if tuning.allocator and ranks.on_cpu():
         allocator.keep_freed_memory()
 
     zero.register(engine)
+    unfreezing.watch(engine, frozen)
+    replicas.watch(engine)
+    if engine.zero_optimization_partition_weights():
+        guard.lift_in_calls(model, blocks.values())
     recorder.engine_built(engine, resolved.dynamo)
     compiler.take(engine, list(blocks), resolved.dynamo, session.current().plan.config)
     return result
+
+
+def _even_out_paths(
+    engine: Any, blocks: list[Module], optional_modules: list[Module], *, by_block: bool
+) -> None:
+    """Have all ranks gather and reduce alike, whatever they do in these modules."""
+    stage, held = (
+        engine.zero_optimization_stage(),
+        optional.holders(engine.module, optional_modules),
+    )
+    if stage == 3:
+        optional.gather_with(held)
+    reduces_in_backward = stage >= 2 or (stage == 1 and engine.zero_overlap_comm())
+    can_differ = reduces_in_backward and ranks.world_size() > 1
+    if by_block or (can_differ and stage < 3):
+        held |= {block: list(block.parameters()) for block in blocks}
+    for module, weights in held.items():
+        anchored = anchors.prepare(weights) if can_differ else None
+        calls.attach(module, anchored, is_block=module in blocks)
+    check.watch(engine)
 
 
 def _take_own_config(given: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from ..compile import cache
 from ..runs import recorder, trial
 from ..runtime.seams import wraps
 from ..runtime.zero import ENGINE
-from ..weights import exchange
+from ..weights import exchange, shards
 
 
 @wraps(ENGINE, "DeepSpeedEngine.forward")
@@ -33,6 +33,7 @@ def backward(original: Any, engine: Any, loss: Any, *args: Any, **kwargs: Any) -
 @wraps(ENGINE, "DeepSpeedEngine._take_model_step")
 def step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
     original(engine, *args, **kwargs)
+    shards.stepped()
     exchange.weights_changed()
     recorder.step_ended()
     cache.keep()  # not only at the end, since the job may be killed

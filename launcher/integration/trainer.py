@@ -31,7 +31,7 @@ KEYS_OF_ARGUMENTS: dict[str, Key] = {
     "bf16": ("deepspeed", "bf16", "enabled"),
     "fp16": ("deepspeed", "fp16", "enabled"),
 }
-BEFORE = "_mylaunch_config_before_evaluation"
+BEFORE = "_mylaunch_config_before_the_engine"
 
 
 @wraps("transformers.training_args", "TrainingArguments.__post_init__")
@@ -116,10 +116,10 @@ def with_arguments_read(original: Any, *args: Any, **kwargs: Any) -> Any:
 @wraps(TRAINER, "deepspeed_init", "inference")
 def keep_the_config(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """`evaluate()` before `train()` strips the optimizer from the config, and needs stage 3."""
-    if not kwargs.get("inference"):
-        return original(trainer, *args, **kwargs)
     holder = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
     vars(trainer).setdefault(BEFORE, copy.deepcopy(holder.config))
+    if not kwargs.get("inference"):
+        return original(trainer, *args, **kwargs)
     holder.config.pop("scheduler", None)
     if holder.is_zero3():
         return original(trainer, *args, **kwargs)
@@ -131,9 +131,9 @@ def keep_the_config(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> A
 
 @wraps(TRAINER, "Trainer.train")
 def with_a_new_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The engine that an earlier `evaluate()` has left cannot train."""
+    """Each `train()` makes a new optimizer, which the engine of an earlier call would not use."""
     config = vars(trainer).pop(BEFORE, None)
-    if config is not None:
+    if config is not None and trainer.deepspeed is not None:
         accelerator = trainer.accelerator
         engine.retire(trainer.deepspeed)
         accelerator._models.remove(trainer.deepspeed)

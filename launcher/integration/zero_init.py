@@ -14,7 +14,7 @@ from ..runs import recorder
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, replaces, wraps
 from ..runtime.zero import ENGINE, PARTITION
-from ..weights import exchange
+from ..weights import exchange, guard
 from . import autos, session
 from .resolve import is_issued
 
@@ -69,7 +69,7 @@ def with_enabled_and_backend(upstream: Any) -> Any:
 
 
 @wraps(PARTITION, "Init._post_init_method", "module")
-def guard(original: Any, init: Any, module: Any) -> None:
+def require_an_engine(original: Any, init: Any, module: Any) -> None:
     """A model that was built sharded and has no engine would fail with "'weight' must be 2-D"."""
     original(init, module)
     if any(_sharded(module)) and _require_weights not in module._forward_pre_hooks.values():
@@ -77,7 +77,7 @@ def guard(original: Any, init: Any, module: Any) -> None:
 
 
 @wraps(ENGINE, "DeepSpeedEngine._configure_distributed_model", "model")
-def unguard(original: Any, engine: Any, model: Any) -> None:
+def stop_requiring_one(original: Any, engine: Any, model: Any) -> None:
     for module in model.modules():
         hooks = module._forward_pre_hooks
         for number in [n for n, hook in hooks.items() if hook is _require_weights]:
@@ -104,3 +104,4 @@ def _require_weights(module: Any, args: Any) -> None:
 def offer_each_shard(original: Any, init: Any, parameter: Any) -> None:
     original(init, parameter)
     exchange.offer(parameter, session.current().plan.config.launch.timeout)
+    guard.add(parameter)

@@ -12,6 +12,8 @@ from types import FrameType
 from .. import boot
 
 OUR_FOLDER = boot.FOLDER + os.sep
+# The modules whose code expects a ZeRO-3 parameter to be an empty placeholder.
+KNOW_OF_SHARDS = ("deepspeed.", __name__.partition(".")[0] + ".")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 INSTALLED = re.compile(r"/(site|dist)-packages/")
 # Names such as <frozen runpy>, and the files that Inductor generates.

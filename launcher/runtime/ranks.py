@@ -2,8 +2,15 @@
 
 import functools
 import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
 
 from .. import console
+from ..errors import MylaunchError
+
+# Supervision sets it. It tells the agent why this rank ends, and says whether that has worked.
+report_failure: Callable[[MylaunchError], bool] | None = None
 
 
 def rank() -> int:
@@ -36,3 +43,11 @@ def tell(message: str) -> None:
 
 def warn(message: str) -> None:
     tell(f"warning: {message}")
+
+
+def end_job(error: MylaunchError) -> NoReturn:
+    """Fail from any thread, also while the script is stuck in a collective."""
+    if not (report_failure and report_failure(error)):
+        console.say(str(error))
+    sys.stdout.flush()
+    os._exit(error.exit_status)

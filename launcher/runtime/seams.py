@@ -135,6 +135,16 @@ def wraps(
     return declare
 
 
+def never_compiled(function: Function) -> Function:
+    """Keep dynamo from compiling a small wrapper as a frame of its own, at no cost to a call."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def bind(original: Any, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
     """The arguments that the caller typed, by name, before the library fills in its defaults."""
     return inspect.signature(original).bind(*args, **kwargs)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -19,6 +19,11 @@ COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 STAGE3 = "deepspeed.runtime.zero.stage3"
 OPTIMIZER = "DeepSpeedZeroOptimizer_Stage3"
 
+# DeepSpeed sets it on a weight inside GatheredParameters.
+GATHERED_BY_SCRIPT = "_ds_z3_gathered_param_context_depth"
+# On a module that has our hooks at its edge: their state.
+EDGE = "_mylaunch_edge"
+
 DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 # This many elements take at most 16 MB, which will not run any job out of memory.
 NEGLIGIBLE = 4_000_000
@@ -26,6 +31,25 @@ NEGLIGIBLE = 4_000_000
 
 def full_shape(parameter: Any) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def is_gathered(parameter: Any) -> bool:
+    return parameter.ds_status is parameter.ds_status.AVAILABLE
+
+
+def is_past_its_hooks(block: Module) -> bool:
+    """Whether a block that has our hooks is being called as `block.forward(x)`."""
+    edge = vars(block).get(EDGE)
+    return edge is not None and edge["is_block"] and not edge["inside"]
+
+
+def callable_ancestors(model: Module, modules: Iterable[Module]) -> list[Module]:
+    """The modules above any of `modules`, less lists and other mere containers."""
+    wanted = set(modules)
+    paths = [path.split(".") for path, module in model.named_modules() if path and module in wanted]
+    above = {".".join(path[:length]) for path in paths for length in range(len(path))}
+    ancestors = map(model.get_submodule, sorted(above))
+    return [module for module in ancestors if type(module).forward is not Module.forward]
 
 
 def size(module: Module) -> int:
@@ -57,6 +81,12 @@ def engine_of(module: Module) -> Any:
         if module is engine or any(module is part for part in engine.module.modules()):
             return engine
     return None
+
+
+def name_of(parameter: Any) -> str:
+    named = (pair for engine in engines() for pair in engine.module.named_parameters())
+    unnamed = f"a weight of shape {full_shape(parameter)}"
+    return next((name for name, other in named if other is parameter), unnamed)
 
 
 def open_init() -> Any:

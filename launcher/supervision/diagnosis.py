@@ -13,6 +13,8 @@ _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|gloo/transport/|Gloo connectFullMesh failed"
     r"|DistNetworkError|ncclRemoteError|remote process exited|NCCL communicator was aborted"
 )
+# What gloo raises in the rank that gets a message of another size than it expects.
+_OTHER_COLLECTIVE = re.compile(r"preamble\.length <= op\.nbytes|data size doesn't match")
 _LIBRARY_ERROR = re.compile(r"RuntimeError|torch\.distributed\.|terminate called")
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|can't allocate memory|std::bad_alloc|killed by signal: Killed"
@@ -48,7 +50,8 @@ class RankEnd:
     def is_echo(self) -> bool:
         aborted = self.kind == "signal" and self.status == 128 + signal.SIGABRT
         thrown = (self.kind == "exception" or aborted) and _LIBRARY_ERROR.search(self.message)
-        return bool(thrown and _ECHO.search(self.message))
+        is_first_hand = _OTHER_COLLECTIVE.search(self.message)
+        return bool(thrown and _ECHO.search(self.message) and not is_first_hand)
 
     @property
     def name(self) -> str:
@@ -200,6 +203,11 @@ def _hint(end: RankEnd) -> str:
         return "SIGKILL comes from `kill -9`, a scheduler, or running out of memory (see dmesg)."
     if killer == signal.SIGBUS or "killed by signal: Bus error" in end.message:
         return "A bus error often means that shared memory is full: check `df /dev/shm`."
+    if _OTHER_COLLECTIVE.search(end.message):
+        return (
+            "The ranks were in different collectives. If they call different modules, name those "
+            "in optional_modules."
+        )
     if _OUT_OF_MEMORY.search(end.message):
         return f"The rank ran out of memory. {_SAVE_MEMORY}"
     return ""

@@ -17,7 +17,7 @@ from ..runtime.zero import PARTITION
 MOST_RANKS = 8
 # Parts with fewer elements travel together: a message costs more than a copy of them.
 SMALL = 32_768
-GATHER_TAG, REDUCE_TAG = 0x6D01, 0x6D02
+GATHER, REDUCE = 0, 1
 
 
 def suits(group: Any, tensors: list[torch.Tensor]) -> bool:
@@ -31,8 +31,9 @@ def suits(group: Any, tensors: list[torch.Tensor]) -> bool:
 class Transfers:
     """Sends and receives under way. A receiver lists its parts as the sender does."""
 
-    def __init__(self, group: Any, tag: int) -> None:
-        self.group, self.tag = group, tag
+    def __init__(self, group: Any, kind: int, wholes: list[torch.Tensor]) -> None:
+        # Ranks that differ must wait, and not abort in gloo, so that `paths.check` can say why.
+        self.group, self.tag = group, hash((kind, *(whole.numel() for whole in wholes))) % 2**30
         self.peers = [peer for peer in range(group.size()) if peer != group.rank()]
         self._pending: list[Any] = []
         self._to_unpack: list[tuple[list[torch.Tensor], torch.Tensor]] = []
@@ -69,7 +70,7 @@ class Gather:
         shards = [parameter.ds_tensor.detach() for parameter in parameters]
         wholes = [shard.new_empty((group.size(), shard.numel())) for shard in shards]
         places = list(zip(*(whole.unbind() for whole in wholes), strict=True))
-        self.transfers = Transfers(group, GATHER_TAG)
+        self.transfers = Transfers(group, GATHER, wholes)
         for peer in self.transfers.peers:
             self.transfers.receive(list(places[peer]), peer)
             self.transfers.send(shards, peer)

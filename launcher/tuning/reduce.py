@@ -61,7 +61,7 @@ class DirectReduce:
     def __init__(self, gradients: list[torch.Tensor], group: Any) -> None:
         parts = list(zip(*(_split(g.view(-1), group.size()) for g in gradients), strict=True))
         self.own = list(parts[group.rank()])
-        self.transfers = gloo.Transfers(group, gloo.REDUCE_TAG)
+        self.transfers = gloo.Transfers(group, gloo.REDUCE, gradients)
         self.received = [list(map(torch.empty_like, self.own)) for _ in self.transfers.peers]
         for peer, theirs in zip(self.transfers.peers, self.received, strict=True):
             self.transfers.receive(theirs, peer)

@@ -12,6 +12,7 @@ import torch
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
+from . import quorum
 
 BIG_MODELING = "accelerate.big_modeling"
 OFFLOAD = "Set deepspeed.zero_optimization.offload_param.device to cpu or nvme instead."
@@ -50,29 +51,11 @@ def set_tensor(original: Any, *args: Any, **kwargs: Any) -> None:
         raise _refuse(call, f"change the dtype of {name}", fix)
     if not _is_where_it_runs(parameter, given["device"]):
         raise _refuse(call, f"move {name} to {given['device']}", OFFLOAD)
-    if value is not None:
-        _write(parameter, value, name)
-    return None
-
-
-def _write(parameter: Any, value: torch.Tensor, name: str) -> None:
-    from deepspeed.utils import safe_set_local_fp32_param
-
-    if value.shape != parameter.ds_shape:
+    if value is not None and value.shape != parameter.ds_shape:
         raise ValueError(f"{name} has shape {parameter.ds_shape}, but the value has {value.shape}.")
-    value = value.detach().to(parameter.device)
-    if hasattr(parameter, "_z3_optimizer") and parameter.requires_grad:
-        # Or the next step brings back the old value from the optimizer's fp32 copy.
-        # DeepSpeed's setter for a full value fails where the last shard is padded.
-        padded = torch.nn.functional.pad(value.flatten().float(), (0, parameter.padding_size()))
-        shards = padded.split(parameter.partition_numel())
-        safe_set_local_fp32_param(parameter, shards[parameter.ds_process_group.rank()])
-    was_gathered = parameter.ds_status.name == "AVAILABLE"
-    whole, available = value.to(parameter.dtype, copy=True), type(parameter.ds_status).AVAILABLE
-    parameter.data, parameter.ds_status = whole, available
-    parameter.partition(has_been_updated=True)  # each rank keeps its part: no collective
-    if was_gathered:
-        parameter.data, parameter.ds_status = whole, available
+    if value is not None:
+        quorum.write(parameter, value.to(parameter.dtype, copy=True))
+    return None
 
 
 @wraps(BIG_MODELING, "dispatch_model", "model", "device_map")

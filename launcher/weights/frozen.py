@@ -60,7 +60,7 @@ def _own_tensors(engine: Any) -> dict[str, torch.Tensor]:
     tensors = dict(engine.module.named_buffers())
     for name, weight in engine.module.named_parameters():
         shard = weight.ds_tensor
-        if shard.final_location is None and shard.dtype == weight.dtype:
+        if shard.final_location != "nvme" and shard.dtype == weight.dtype:
             tensors[name] = shard.detach()
         else:
             ranks.warn(

@@ -44,7 +44,9 @@ def _may_be(entry: str, name: str) -> bool:
 def _empty_entries(value: Any, key: str, depth: int = 4) -> Iterator[str]:
     """The keys under which empty weights stand; "" for one that has no key."""
     if isinstance(value, torch.Tensor):
-        if value.shape == (0,) and value.is_floating_point() and (key or hasattr(value, "ds_id")):
+        if getattr(value, "is_lazy", False):
+            yield ""
+        elif value.shape == (0,) and value.is_floating_point() and (key or hasattr(value, "ds_id")):
             yield key
     elif isinstance(value, torch.nn.Module):
         yield from _empty_entries(dict(value.named_parameters()), "")

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..runtime.callers import called_by_a_library
 from ..runtime.seams import bind, wraps
-from . import exchange
+from ..runtime.zero import GATHERED_BY_SCRIPT
+from . import access, exchange
 from .whole import with_whole_weights
 
 
@@ -21,7 +22,12 @@ def state_dict(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         return original(module, *args, **kwargs)
     if called_by_a_library():  # it wants only the names, or knows of the shards
         return original(module, **kwargs)
-    return with_whole_weights(original(module, **kwargs | {"keep_vars": True}), "state_dict()")
+    weights = original(module, **kwargs | {"keep_vars": True})
+    state = with_whole_weights(weights, "state_dict()")
+    for name, weight in weights.items():
+        if hasattr(weight, "ds_id") and not hasattr(weight, GATHERED_BY_SCRIPT):
+            state[name] = access.snapshot(weight, state[name])
+    return state
 
 
 @wraps("transformers.modeling_utils", "PreTrainedModel.save_pretrained", "state_dict")

@@ -11,6 +11,7 @@ import torch
 from ..errors import MylaunchError
 from ..runtime import ranks
 from ..runtime.callers import in_script
+from ..runtime.zero import GATHERED_BY_SCRIPT
 from . import exchange
 from .files import write_safetensors
 
@@ -18,7 +19,7 @@ from .files import write_safetensors
 def with_whole_weights(state: dict[str, Any], call: str) -> dict[str, Any]:
     """`state` was taken with keep_vars=True. Sharded weights come back whole, on the CPU."""
     sharded = _sharded(state)
-    if not all(map(_can_fetch, sharded)):
+    if not all(map(exchange.can_fetch, sharded)):
         raise MylaunchError(
             f"{in_script(call)} cannot fetch weights that are on NVMe, quantized, or sharded over "
             "only some ranks. Call accelerator.get_state_dict(model) or "
@@ -45,7 +46,7 @@ def lose_nothing(state: dict[str, Any], call: str, problem: str) -> MylaunchErro
     """Put the whole weights in the run directory, and return the error that says so."""
     folder = Path(os.environ.get("MYLAUNCH_RUN_DIR", ".")) / "rescued-weights"
     message = f"{in_script(call)} {problem}"
-    if not all(map(_can_fetch, _sharded(state))):
+    if not all(map(exchange.can_fetch, _sharded(state))):
         return MylaunchError(message)
     # All ranks may be here. The first to fail ends the job, so none leaves before it is written.
     store = exchange.current().store
@@ -64,13 +65,7 @@ def lose_nothing(state: dict[str, Any], call: str, problem: str) -> MylaunchErro
 def _sharded(state: dict[str, Any]) -> list[Any]:
     """Each parameter once. One that is gathered may hold changes that its shards lack as yet."""
     unique = {id(value): value for value in state.values() if hasattr(value, "ds_id")}
-    return [p for p in unique.values() if not hasattr(p, "_ds_z3_gathered_param_context_depth")]
-
-
-def _can_fetch(parameter: Any) -> bool:
-    shard = parameter.ds_tensor
-    over_all_ranks = shard.ds_numel * exchange.current().ranks == parameter.ds_numel_aligned
-    return over_all_ranks and shard.final_location is None and shard.dtype == parameter.dtype
+    return [p for p in unique.values() if not hasattr(p, GATHERED_BY_SCRIPT)]
 
 
 def _write(state: dict[str, Any], folder: Path) -> None:

@@ -6,7 +6,7 @@ import transformers
 from models import Block
 from torch import nn
 
-from launcher.compile.blocks import find_blocks, has_optional_parts
+from launcher.compile.blocks import find_blocks
 
 
 class Holder(nn.Module):
@@ -61,9 +61,3 @@ def test_stages_of_different_width_are_looked_into():
     found = names(transformers.ResNetModel(config))
     assert {"encoder.stages.1.layers.1", "encoder.stages.1.layers.2"} <= set(found)
     assert "encoder.stages.0.layers.0.layer.0" in found
-
-
-def test_optional_parts():
-    assert has_optional_parts(models.Experts())
-    assert not has_optional_parts(models.llama(1).model.layers[0])
-    assert not has_optional_parts(models.t5().decoder.block[1])

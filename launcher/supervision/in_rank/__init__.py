@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ...console import say
 from ...errors import MylaunchError
+from ...runtime import ranks
 from .endings import describe, run_exception_hook
 from .reporter import Reporter
 from .sampler import busy
@@ -33,6 +34,7 @@ def supervised() -> Iterator[bool]:
     """Wraps everything that a rank does. Yields whether an agent of ours is watching."""
     global _reporter
     reporter = _reporter = Reporter.connect()
+    ranks.report_failure = lambda error: reporter is not None and reporter.send(describe(error))
     try:
         yield reporter is not None
     except BaseException as error:

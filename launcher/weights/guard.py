@@ -1,0 +1,162 @@
+"""Give ZeRO-3's parameters the class in `access` whenever the script has them to itself.
+
+In a forward, a backward or a step they are plain, so compiled code and ZeRO's hooks pay nothing.
+Alone, a script reads an empty placeholder there, and what it writes is lost:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
+"""
+
+import contextlib
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from traceback import walk_tb
+from typing import Any
+
+import torch
+
+from ..runtime.callers import KNOW_OF_SHARDS
+from ..runtime.seams import never_compiled, replaces, wraps
+from ..runtime.zero import ENGINE, PARTITION, Module, callable_ancestors, is_gathered, name_of
+from . import exchange, write_log
+from .access import MODIFIABLE, Weight
+
+# What torch says when an operation is given a placeholder.
+_EMPTY = re.compile(r"\(0\)|\[0\]|\b0x\d|size 0\b|must be 2-D|a matrix, got 1-D|within num_embed")
+_LIBRARIES = (*KNOW_OF_SHARDS, "torch.", "accelerate.", "transformers.", "peft.")
+_weights: dict[int, "weakref.ref[Any]"] = {}
+# How many calls that need plain weights are in progress, one inside the other.
+_depth = 0
+# Weights that are guarded all the same, by the depth of the call that has listed them.
+_listed: dict[int, set[Any]] = {}
+
+
+def add(weight: Any) -> None:
+    write_log.watch(weight)
+    if type(weight) is torch.nn.Parameter:  # a quantized weight has a class of its own
+        key = id(weight)
+        _weights[key] = weakref.ref(weight, lambda _: _weights.pop(key, None))
+        if not _depth:
+            weight.__class__ = Weight
+
+
+def _set_depth(depth: int) -> None:
+    global _depth
+    for level, weights in list(_listed.items()):
+        for weight in weights:
+            weight.__class__ = Weight if depth == level else torch.nn.Parameter
+        if depth < level:
+            del _listed[level]
+    if bool(depth) != bool(_depth):
+        exchange.place.mark(busy=bool(depth))
+        cls = torch.nn.Parameter if depth else Weight
+        for reference in list(_weights.values()):
+            if (weight := reference()) is not None:
+                weight.__class__ = cls
+    _depth = depth
+
+
+@replaces("torch.nn.modules.module", "Module.named_parameters")
+def guard_what_a_forward_lists(original: Any) -> Any:
+    """A forward may walk over all weights, for a penalty or a norm, and most are not gathered."""
+
+    @never_compiled
+    @functools.wraps(original)
+    def named_parameters(module: Module, *args: Any, **kwargs: Any) -> Any:
+        pairs = original(module, *args, **kwargs)
+        if torch.compiler.is_compiling() or not _depth:
+            return pairs
+        caller: Any = sys._getframe(1)
+        caller = caller.f_back if caller.f_code.co_name == "parameters" else caller
+        is_a_library = caller.f_globals.get("__name__", "").startswith(_LIBRARIES)
+        return pairs if is_a_library else map(_guard_if_empty, pairs)
+
+    return named_parameters
+
+
+@never_compiled
+def _guard_if_empty(pair: tuple[str, Any]) -> tuple[str, Any]:
+    weight = pair[1]
+    if id(weight) in _weights and _depth and not is_gathered(weight):
+        weight.__class__ = Weight
+        _listed.setdefault(_depth, set()).add(weight)
+    return pair
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    outer = _depth
+    _set_depth(outer + 1)
+    try:
+        yield
+    except (RuntimeError, IndexError, AssertionError) as error:
+        if not outer and _weights and _EMPTY.search(str(error)):
+            error.add_note(_explain(error))
+        raise
+    finally:
+        _set_depth(outer)
+
+
+def _explain(error: Exception) -> str:
+    values = [v for frame, _ in walk_tb(error.__traceback__) for v in frame.f_locals.values()]
+    empty = [v for v in values if id(v) in _weights and v.ds_status.name != "AVAILABLE"]
+    return (
+        f"{name_of(empty[-1]) if empty else 'A weight'} may be ZeRO-3's empty placeholder here. A "
+        "weight is whole only during a call of its module: call that module, or pass the weight "
+        "to deepspeed.zero.register_external_parameter(the_module_that_uses_it, weight)."
+    )
+
+
+@wraps(ENGINE, "DeepSpeedEngine.__init__")
+@wraps(ENGINE, "DeepSpeedEngine.forward")
+@wraps(ENGINE, "DeepSpeedEngine.backward")
+@wraps(ENGINE, "DeepSpeedEngine._take_model_step")
+@wraps("torch.autograd", "_engine_run_backward")
+def with_plain_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with lifted():
+        return original(*args, **kwargs)
+
+
+def lift_in_calls(model: Module, blocks: Iterable[Module]) -> None:
+    """For a model that is called past its engine, as `generate` does."""
+    blocks = list(blocks)
+    for module in {model, *blocks, *callable_ancestors(model, blocks)}:
+        if _enter not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_enter, prepend=True)
+            module.register_forward_hook(_leave, always_call=True)
+
+
+@torch._disable_dynamo
+def _enter(module: Module, args: Any) -> None:
+    _set_depth(_depth + 1)
+
+
+@torch._disable_dynamo
+def _leave(module: Module, args: Any, output: Any) -> None:
+    _set_depth(max(_depth - 1, 0))
+
+
+@wraps(PARTITION, "GatheredParameters.__enter__")
+def gather(original: Any, context: Any) -> None:
+    if not context.enabled:
+        return
+    was_busy = exchange.place.busy
+    exchange.place.mark(busy=True)
+    try:
+        original(context)
+    finally:
+        exchange.place.busy = was_busy
+    for weight in context.params if context.src_rank is not None else ():
+        vars(weight)[MODIFIABLE] = True
+
+
+@wraps(PARTITION, "GatheredParameters.__exit__")
+def release(original: Any, context: Any, *exception: Any) -> Any:
+    result = original(context, *exception)
+    if context.enabled and context.src_rank is not None:
+        for weight in context.params:
+            vars(weight).pop(MODIFIABLE, None)
+        if all(map(exchange.can_fetch, context.params)):
+            exchange.weights_changed()
+    return result

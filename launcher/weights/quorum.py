@@ -1,0 +1,140 @@
+"""Read or write a whole ZeRO-3 weight: in a collective if all ranks come, else through `exchange`.
+
+The ranks find out which through the job's store. A read is right either way, so it waits only a
+moment. A write must land once, so it waits until each rank has come or is known to have passed.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..errors import Refusal
+from ..runtime.callers import in_script
+from ..runtime.zero import is_gathered, name_of
+from . import exchange, shards
+
+# A read's patience is halved whenever it was in vain, so a rank that logs alone is not slowed.
+MOST_PATIENCE, LEAST_PATIENCE = 1.0, 0.001
+ROLL_CALL_SECONDS = 0.2
+_patience = MOST_PATIENCE
+_wrote_alone = False
+_reads: Counter[tuple[int, int]] = Counter()
+_last_keys: list[str] = []
+
+
+def read(weight: Any) -> torch.Tensor:
+    shards.finish_prefetch(weight)
+    if is_gathered(weight):
+        return weight.data
+    # A tensor that is made in inference mode does not count its writes.
+    with torch.inference_mode(False):
+        if not _all_read(weight):
+            return exchange.current().fetch([weight])[0].to(weight.device, copy=True)
+        weight.all_gather()
+        whole = weight.data
+        weight.partition()
+        # safetensors refuses a tensor that covers only part of its storage.
+        return whole.clone() if weight.padding_size() else whole
+
+
+def write(weight: Any, whole: torch.Tensor) -> None:
+    """If several ranks write, they must end with one value, and that is the first rank's."""
+    global _wrote_alone
+    hub, dist = exchange.current(), torch.distributed
+    steps, is_first, all_came = hub.steps, *_meet_to_write(hub, weight)
+    _wrote_alone = not all_came
+    if all_came and dist.is_initialized():
+        whole, group = whole.detach().to(weight.device).contiguous(), weight.ds_process_group
+        dist.broadcast(whole, dist.get_global_rank(group, 0), group)
+        shards.write(weight, whole)
+        exchange.weights_changed()
+    elif not exchange.can_fetch(weight):
+        raise _needs_all_ranks(weight)
+    elif is_first:
+        hub.push(weight, whole)
+    for _ in _polls(hub.timeout.total_seconds()):
+        if hub.steps > steps:
+            return
+
+
+def _all_read(weight: Any) -> bool:
+    global _patience
+    hub = exchange.current()
+    if not torch.distributed.is_initialized() or hub.ranks == 1:
+        return torch.distributed.is_initialized()
+    if _reads and next(iter(_reads))[0] != hub.steps:
+        _reads.clear()
+    _reads[hub.steps, weight.ds_id] += 1
+    key = f"read/{hub.steps}/{weight.ds_id}/{_reads[hub.steps, weight.ds_id]}"
+    has_choice = exchange.can_fetch(weight)
+    present = hub.store.add(key, 1)
+    is_first = present == 1
+    for _ in _polls(_patience if has_choice else hub.timeout.total_seconds() / 2):
+        if present == hub.ranks or hub.store.check([f"{key}/verdict"]):
+            break
+        present = hub.store.add(key, 0)
+    verdict = "all" if present == hub.ranks else "some"
+    if hub.store.compare_set(f"{key}/verdict", "", verdict) == b"all":
+        _patience = MOST_PATIENCE
+        _forget_earlier_keys(hub, [key, f"{key}/verdict"] if is_first else [])
+        return True
+    if not has_choice:
+        raise _needs_all_ranks(weight)
+    _patience = max(_patience / 2, LEAST_PATIENCE)
+    return False
+
+
+def _meet_to_write(hub: exchange.Exchange, weight: Any) -> tuple[bool, bool]:
+    """Whether this rank came first, and whether all came."""
+    key, own = hub.come_to_write(), str(weight.ds_id)
+    what = f"{in_script('A write')} changes {name_of(weight)}"
+    if key is None or hub.store.compare_set(f"{key}/weight", "", own).decode() != own:
+        raise Refusal(
+            f"{what}, while another rank changes another weight. ZeRO-3 keeps one value of each "
+            "weight: make the same writes on all ranks, or on one rank alone."
+        )
+    is_first = hub.store.add(f"{key}/present", 1) == 1
+    has_called = not is_first
+    for waited in _polls(hub.timeout.total_seconds()):
+        present = hub.store.add(f"{key}/present", 0)
+        if present == hub.ranks:
+            _forget_earlier_keys(hub, [f"{key}/weight", f"{key}/present"] if is_first else [])
+            return is_first, True
+        if hub.store.check([f"{key}/passed"]):
+            everyone = present + hub.store.add(f"{key}/passed", 0) == hub.ranks
+            if hub.store.check([f"{key}/busy"]):
+                break
+            if everyone:
+                return is_first, False
+        if not has_called and (_wrote_alone or waited > ROLL_CALL_SECONDS):
+            hub.call_the_roll()
+            has_called = True
+    raise Refusal(
+        f"{what} on only some ranks, and the others have gone on without it. Make the write on "
+        "all ranks, or follow it with a barrier, such as accelerator.wait_for_everyone()."
+    )
+
+
+def _forget_earlier_keys(hub: exchange.Exchange, keys: list[str]) -> None:
+    """All ranks are here, so none still looks at the keys of the time before."""
+    for key in _last_keys:
+        hub.store.delete_key(key)
+    _last_keys[:] = keys
+
+
+def _polls(seconds: float) -> Iterator[float]:
+    """The time waited so far, at growing intervals."""
+    start = time.monotonic()
+    while (waited := time.monotonic() - start) < seconds:
+        yield waited
+        time.sleep(min(waited / 4, exchange.POLL_SECONDS))
+
+
+def _needs_all_ranks(weight: Any) -> Refusal:
+    return Refusal(
+        f"{in_script('The script')} uses {name_of(weight)} on only some ranks. It is on NVMe, "
+        "quantized, or sharded over a part of the job, so all ranks have to run that line."
+    )

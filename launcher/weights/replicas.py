@@ -1,0 +1,72 @@
+"""At stages 0 to 2 each rank has whole weights, and a step overwrites them from the fp32 copy.
+
+Here a script's writes go into that copy first, also those that only one rank has made:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/stage_1_and_2.py
+"""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..runtime.seams import wraps
+from ..runtime.zero import ENGINE
+from . import write_log
+
+_watched: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def watch(engine: Any) -> None:
+    has_copy = hasattr(engine.optimizer, "refresh_fp32_params")
+    if has_copy and not engine.zero_optimization_partition_weights():
+        _watched[engine] = [weight for weight in engine.module.parameters() if weight.requires_grad]
+        for weight in _watched[engine]:
+            write_log.watch(weight)
+
+
+@wraps(ENGINE, "DeepSpeedEngine._take_model_step")
+@wraps(ENGINE, "DeepSpeedEngine.save_checkpoint")
+def take_in_writes(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if weights := _watched.get(engine):
+        with torch.no_grad():
+            written = set(_share_writes(engine, weights))
+            for weight, new, master in _masters(engine.optimizer, weights) if written else ():
+                if weight in written:
+                    master.copy_(write_log.merge_into(master, new))
+    return original(engine, *args, **kwargs)
+
+
+def _share_writes(engine: Any, weights: list[Any]) -> Iterator[Any]:
+    """The weights that any rank has written. All get the values of the lowest such rank."""
+    dist, group = torch.distributed, engine.seq_data_parallel_group
+    nobody, rank = dist.get_world_size(), dist.get_rank()
+    own = [rank if write_log.was_written(weight) else nobody for weight in weights]
+    writers = torch.tensor(own, device=engine.device)
+    dist.all_reduce(writers, dist.ReduceOp.MIN, group)
+    for weight, writer in zip(weights, writers.tolist(), strict=True):
+        if writer != nobody:
+            if getattr(weight, "allreduce", True):  # DeepSpeed's experts differ by rank
+                weight.data.copy_(_from_rank(writer, weight.data.contiguous(), group))
+            yield weight
+
+
+def _from_rank(rank: int, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    torch.distributed.broadcast(tensor, rank, group)
+    return tensor
+
+
+def _masters(optimizer: Any, weights: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each weight, the part of it that this rank has an fp32 copy of, and that copy."""
+    for weight in weights:
+        if mapping := getattr(weight, "_hp_mapping", None):
+            part = mapping.lp_fragment_address
+            yield weight, weight.flatten().narrow(0, part.start, part.numel), mapping.hp_fragment
+    # Without ZeRO, a 16-bit optimizer keeps whole copies: one a weight, or one a group.
+    for number, group in enumerate(getattr(optimizer, "fp16_groups", ())):
+        if hasattr(optimizer, "fp32_groups"):
+            copies = optimizer.fp32_groups[number]
+        else:
+            copies = optimizer.fp32_groups_flat[number].split([w.numel() for w in group])
+        for weight, copy in zip(group, copies, strict=True):
+            yield weight, weight.view_as(copy), copy

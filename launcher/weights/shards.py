@@ -1,0 +1,81 @@
+"""Put a whole value into this rank's shard, and into the optimizer's fp32 copy of it.
+
+DeepSpeed drops a gathered weight with whatever was written to it. Under `modifier_rank` it keeps
+the write, but the next step brings the old value back from the optimizer's copy:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
+"""
+
+from typing import Any
+
+import torch
+
+from ..runtime.seams import wraps
+from ..runtime.zero import PARTITION, engines, is_gathered
+from . import write_log
+
+WRITES = "_mylaunch_writes"
+_optimizer_steps = 0
+
+
+def stepped() -> None:
+    global _optimizer_steps
+    _optimizer_steps += 1
+
+
+def stamp(weight: Any) -> tuple[int, int]:
+    """It changes whenever the weight's values may have changed."""
+    return _optimizer_steps, vars(weight).get(WRITES, 0)
+
+
+def finish_prefetch(weight: Any) -> None:
+    if weight.ds_status.name == "INFLIGHT":
+        for engine in engines():
+            if handle := getattr(engine.module, "ds_inflight_param_registry", {}).get(weight):
+                handle.wait()
+
+
+def write(weight: Any, whole: torch.Tensor) -> None:
+    """No collective: each rank keeps its own part. A weight that was gathered stays so."""
+    finish_prefetch(weight)
+    status, users = weight.ds_status, weight.ds_active_sub_modules
+    whole = whole.detach().to(weight.device)
+    if is_gathered(weight):
+        with torch.inference_mode(weight.is_inference()):
+            whole = weight.data.copy_(whole) if whole.dtype == weight.dtype else whole.clone()
+    weight.data, weight.ds_status, weight.ds_active_sub_modules = whole, status.AVAILABLE, set()
+    weight.partition(has_been_updated=True)
+    weight.ds_active_sub_modules = users
+    if status == status.AVAILABLE:
+        weight.data, weight.ds_status = whole, status
+
+
+@wraps(PARTITION, "Init._partition", "param_list", "has_been_updated")
+def keep_writes(
+    original: Any, init: Any, param_list: Any, has_been_updated: bool = False, **options: Any
+) -> None:
+    for weight in param_list:
+        written = write_log.was_written(weight) or has_been_updated
+        if written := written and is_gathered(weight):
+            _before_update(weight)
+        original(init, [weight], has_been_updated=written or has_been_updated, **options)
+
+
+@torch.no_grad()
+def _before_update(weight: Any) -> None:
+    vars(weight)[WRITES] = vars(weight).get(WRITES, 0) + 1
+    shard, optimizer = weight.ds_tensor, getattr(weight, "_z3_optimizer", None)
+    if getattr(shard, "final_location", None) == "nvme" and shard.status.name == "NOT_AVAILABLE":
+        weight.nvme_swapper.swap_in([weight], async_op=False)
+    if (
+        weight.ds_id not in getattr(optimizer, "grad_position", ())
+        or weight.shape != weight.ds_shape
+    ):
+        return
+    length = weight.partition_numel()
+    own = weight.data.reshape(-1)[weight.ds_process_group.rank() * length :][:length]
+    own = torch.nn.functional.pad(own, (0, length - own.numel()))
+    # DeepSpeed's accessors pass over a weight that has been frozen since, but its step does not.
+    trains, weight.requires_grad = weight.requires_grad, True
+    master = weight._z3_optimizer.get_local_fp32_param(weight)
+    weight._z3_optimizer.set_local_hp_param(write_log.merge_into(master, own), weight)
+    weight.requires_grad = trains

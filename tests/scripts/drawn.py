@@ -1,0 +1,152 @@
+"""Small models and training loops, drawn from a seed."""
+
+import dataclasses
+import random
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH = 5
+
+
+@dataclasses.dataclass
+class Record:
+    hidden: torch.Tensor
+
+
+class Holder:
+    def __init__(self, hidden):
+        self.hidden = hidden
+
+
+class Block(nn.Module):
+    def __init__(self, output):
+        super().__init__()
+        self.output, self.norm = output, nn.LayerNorm(WIDTH)
+        self.text, self.image = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, route):
+        given, x = x, x[-1] if isinstance(x, list | dict) else x
+        for name in route:
+            x = x + getattr(self, name)(self.norm(x)).tanh()
+        if self.output == "dict":
+            given[-1] = x
+        elif self.output == "list":
+            given.append(x)
+        else:
+            return {"record": Record, "object": Holder, "tuple": lambda x: (x, None)}.get(
+                self.output, lambda x: x
+            )(x)
+        return None
+
+
+class Model(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+        self.first, self.tower = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList(Block(draw.output) for _ in range(3))
+        self.head = nn.Linear(WIDTH, WIDTH)
+        if draw.shared == "ends":
+            self.head.weight = self.first.weight
+        if draw.shared == "blocks":
+            self.blocks[2].text.weight = self.blocks[0].text.weight
+        for name in draw.frozen:
+            self.get_submodule(name).requires_grad_(False)
+
+    def through(self, block, x, route):
+        output = self.draw.output
+        call = block.forward if self.draw.call == "forward" else block
+        given = {"dict": {-1: x}, "list": [x]}.get(output, x)
+        result = call(x=given, route=route) if self.draw.call == "keywords" else call(given, route)
+        if output in ("dict", "list"):
+            return given[-1]
+        return result[0] if output == "tuple" else getattr(result, "hidden", result)
+
+    def forward(self, seed):
+        choose = random.Random(seed)
+        x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(seed))
+        x = self.first(x.to(self.head.bias.device))
+        for _ in range(choose.randrange(3) if self.draw.optional else 1):
+            x = self.tower(x).tanh()
+        for block in self.blocks:
+            route = choose.choice([(), ("text",), ("image",), ("image", "text"), ("text", "text")])
+            if self.draw.checkpointed:
+                x = checkpoint(self.through, block, x, route, use_reentrant=False)
+            else:
+                x = self.through(block, x, route)
+        return self.head(x).square().mean()
+
+
+def swap_and_restore(model, weight):
+    kept, weight.data = weight.data, torch.zeros_like(weight)
+    weight.data = kept * 0.5
+
+
+def add_to_data(model, weight):
+    weight.data += 0.1
+
+
+def write_into_state_dict(model, weight):
+    model.state_dict()["blocks.1.text.weight"].mul_(0.5)
+
+
+WRITES = {
+    "copy": lambda model, weight: weight.copy_(torch.full(weight.shape, 0.2)),
+    "data": add_to_data,
+    "init": lambda model, weight: nn.init.constant_(weight, 0.1),
+    "slice": lambda model, weight: weight.data.view(-1)[1:4].zero_(),
+    "item": lambda model, weight: weight.__setitem__(-1, 0.3),
+    "foreach": lambda model, weight: torch._foreach_mul_(list(model.head.parameters()), 0.9),
+    "by its norm": lambda model, weight: weight.div_(weight.norm() + 1),
+    "swap": swap_and_restore,
+    "state dict": write_into_state_dict,
+    "load": lambda model, weight: model.load_state_dict(
+        {name: value * 0.9 for name, value in model.state_dict().items()}
+    ),
+}
+
+
+@dataclasses.dataclass
+class Draw:
+    stage: int
+    threshold: int
+    reuse: int
+    bucket: int
+    accumulation: int
+    offload: bool
+    output: str
+    call: str
+    shared: str
+    frozen: list
+    optional: bool
+    checkpointed: bool
+    write: str
+    written: str
+    writers: str
+
+
+def draw(seed):
+    choose = random.Random(seed)
+    options = {
+        "stage": [1, 2, 3, 3, 3],
+        "threshold": [0, WIDTH, 10_000],
+        "reuse": [0, 10**9],
+        "bucket": [40, 10_000],
+        "accumulation": [1, 2],
+        # Without it, a CPU's fp32 optimizer works on the shards themselves and needs no copy.
+        "offload": [False, True],
+        "output": ["tensor", "tuple", "record", "object", "dict", "list"],
+        "call": ["plain", "keywords", "forward"],
+        "shared": ["", "ends", "blocks"],
+        "frozen": [[], ["first"], ["blocks.1"], ["blocks.0.image", "head"]],
+        "optional": [False, True],
+        "checkpointed": [False, False, True],
+        "write": list(WRITES),
+        "written": ["first.weight", "blocks.1.text.weight", "blocks.2.norm.bias"],
+        "writers": ["all", "all", "rank 0"],
+    }
+    found = Draw(**{name: choose.choice(values) for name, values in options.items()})
+    # Below stage 3 a lone write reaches the others at the step, after they have used the old value.
+    return dataclasses.replace(found, writers=found.writers if found.stage == 3 else "all")
