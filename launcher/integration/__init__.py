@@ -9,7 +9,7 @@ Data flows one way. Read the modules in this order:
     session      merges the inputs, and owns the live TorchDynamoPlugin
     resolve      sets that plugin, and derives the DeepSpeed config from it
     zero_init    hands the config to `zero.Init`
-    engine       hands it to the engine, and calls the features: tuning, compile and runs
+    engine       hands it to the engine, and calls the other features
 
 The rest serves those. `checks` holds a config to the installed libraries, `autos` fills what is
 left open, `script_compile` takes in a script's own `torch.compile`, and `steps` tells the features

@@ -167,3 +167,13 @@ def see_records_and_keep_lists(original: Any, function: Change, value: Any, **op
         # A leaf stays, since the container may outlive this step's graph.
         return _change(lambda t: function(t) if t.grad_fn else t, value)
     return original(function, value, **options)
+
+
+@wraps(OFFLOAD, "DeepSpeedZeRoOffload.pre_sub_module_forward_function")
+@wraps(OFFLOAD, "DeepSpeedZeRoOffload.post_sub_module_forward_function")
+def gather_outside_inference_mode(original: Any, *args: Any) -> None:
+    """A weight may stay gathered after an evaluation, and training takes no inference tensor."""
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return original(*args)
+    return original(*args)

@@ -194,7 +194,8 @@ def _open(tensor: Any) -> tuple[torch.Tensor, Source]:
             return tensor, source
         if tensor.requires_grad and torch.is_grad_enabled():
             start = tensor.new_empty(0).requires_grad_()
-            return _NoGradient.apply(start, source.whole, tensor), source
+            # Not the weight itself: autograd would note its empty shape, and expect that later.
+            return _NoGradient.apply(start, source), source
         return source.whole, source
     source = tensor.source
     if source.is_current or source.is_snapshot:
@@ -227,8 +228,8 @@ def _assign(weight: Any, value: Any) -> None:
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: torch.Tensor, whole: torch.Tensor, weight: Any) -> torch.Tensor:
-        place = in_script("The loss uses a value")
+    def forward(ctx: Any, start: torch.Tensor, source: Source) -> torch.Tensor:
+        place, weight = in_script("The loss uses a value"), source.weight
 
         def refusal(_: Any) -> Any:
             raise Refusal(
@@ -238,7 +239,7 @@ class _NoGradient(torch.autograd.Function):
             )
 
         ctx.refusal = refusal
-        return whole.detach()
+        return source.whole.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -34,6 +34,7 @@ PARTS = {
     ],
     "saving": ["tests/weights", f"{GPU_ONLY}::test_a_rank_that_stalls_is_named"],
     "everyday": [EVERYDAY],
+    "paths": ["tests/paths"],
     "graphs": [FLASH, "tests/compile/test_graphs.py"],
     "styles": ["tests/integration/test_styles.py", "-k", "from_the_config"],
     "modes": [GPU_ONLY, "-k", "cuda_graphs or deepcompile"],

@@ -98,3 +98,13 @@ def test_running_statistics_in_a_checkpointed_block():
     result = parity(Net(block=Normalised, layers=2), vectors, between=same_statistics)
     assert result.error < 1e-3
     assert result.graphs >= 1
+
+
+@pytest.mark.ranks({"deepspeed": {"zero_optimization": {"stage": 3}}}, count=1)
+def test_training_goes_on_after_inference_mode():
+    @torch.inference_mode()
+    def evaluate(engine, plain):
+        engine.empty_partition_cache()
+        torch.testing.assert_close(engine(**on_device(vectors(9))), plain(**on_device(vectors(9))))
+
+    assert parity(Net(layers=2), vectors, between=evaluate).error < 1e-4

@@ -107,7 +107,7 @@ def test_a_lone_write_that_the_others_run_past_is_refused():
 def test_reads_hold_one_weight_at_a_time(monkeypatch):
     model, held = Net(layers=2), []
     plain = copy.deepcopy(model).to(DEVICE)
-    engine_for(model, sgd(model))
+    engine = engine_for(model, sgd(model))
     read = ours("weights.quorum").read
 
     def noted(weight):
@@ -123,7 +123,7 @@ def test_reads_hold_one_weight_at_a_time(monkeypatch):
             torch.testing.assert_close(norms, [weight.norm() for weight in plain.parameters()])
             torch.testing.assert_close(torch._foreach_norm(list(model.parameters())), norms)
     assert [p.shape for p in model.parameters()] == [p.shape for p in plain.parameters()]
-    torch.distributed.barrier()
+    train(engine, vectors(RANK))  # while the script still holds the norms
 
 
 class Penalised(Net):
