@@ -39,9 +39,7 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     if given.get("model") is None:
         return original(*args, **kwargs)
     model = given["model"] = script_compile.take_over(given["model"])
-    for earlier in zero.engines():
-        if earlier.module is model:  # its hooks would take the new engine's weights and gradients
-            retire(earlier)
+    _retire_engines_in_the_way(model, given.get("optimizer"))
 
     resolved = _resolve(_take_own_config(given), given.get("optimizer"))
     session.current().fix(resolved, "deepspeed.initialize")
@@ -190,6 +188,15 @@ def _compare_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> Non
     timeout = session.current().plan.config.launch.timeout
     rank, count = dist.get_rank(), dist.get_world_size()
     agree(store, rank, count, socket.gethostname(), facts, timeout, noun="rank")
+
+
+def _retire_engines_in_the_way(model: Module, optimizer: Any) -> None:
+    """An earlier engine's hooks would gather the new one's weights, or take its gradients."""
+    weights = [w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]]
+    are_reduced = any(weight._post_accumulate_grad_hooks for weight in weights)
+    for engine in zero.engines():
+        if engine.module is model and (are_reduced or engine.zero_optimization_stage() == 3):
+            retire(engine)
 
 
 def retire(engine: Any) -> None:

@@ -65,8 +65,9 @@ PATCHES: dict[str, list[Condition]] = {
     "paths.optional": [],
     # After `tuning.gloo`, whose gathers it has to see.
     "paths.check": [],
+    "weights.replicas": [],
     "weights.frozen": [],
-    # After `frozen`: it checks that all ranks have come, before either kind of checkpoint is saved.
+    # After those two: it checks that all ranks have come, before either uses a collective.
     "weights.saving": [],
     "weights.state_dicts": [],
     "weights.placeholders": [],
@@ -75,7 +76,6 @@ PATCHES: dict[str, list[Condition]] = {
     "weights.shards": [],
     "weights.loading": [],
     "weights.unfreezing": [],
-    "weights.replicas": [],
     "weights.guard": [],
     "integration.plugins": [],
     "integration.accelerator": [],

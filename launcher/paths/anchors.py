@@ -69,9 +69,9 @@ def reduce_in_turn(original: Any, param: Any, hook: Any) -> Any:
 def drop(weights: list[Any], inputs: list[torch.Tensor]) -> torch.Tensor | None:
     """The inputs are tied in too, so that the backward reaches an input that was not used."""
     weights = [weight for weight in weights if weight.requires_grad]
-    if not (weights or inputs) or torch._C._are_functorch_transforms_active():
+    if not inputs or torch._C._are_functorch_transforms_active():
         return None
-    last = _Reduce.apply(*inputs or [weights[0].new_empty(()).requires_grad_()])
+    last = _Reduce.apply(*inputs)
     return _Anchor.apply(last, *weights)
 
 

@@ -70,6 +70,9 @@ def _before(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return None
     inputs = [t for t in _tensors((args, kwargs)) if t.requires_grad]
+    if edge["weights"] and not inputs and any(weight.requires_grad for weight in edge["weights"]):
+        # Another rank's input may need a gradient, and all ranks must release the weights alike.
+        inputs = [edge["weights"][0].new_empty(()).requires_grad_()]
     if edge["gathers"] and inputs and not vars(module).get("ds_grads_remaining"):
         # DeepSpeed has found no positional input that could tell it of the backward's end.
         first = inputs[0]

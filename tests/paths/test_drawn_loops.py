@@ -7,7 +7,8 @@ import pytest
 import torch
 from harness import RANK, parity, start_anew
 
-SEEDS = range(int(os.getenv("DRAWS", 40)))
+# In 135 a block's input needs a gradient on only some ranks.
+SEEDS = [*range(int(os.getenv("DRAWS", 40))), 135]
 
 
 @pytest.mark.ranks

@@ -11,11 +11,11 @@ import peft
 import pytest
 import torch
 from accelerate import Accelerator
-from harness import DEVICE, RANK, engine_for, ours, parity, refused, sgd, train, whole
+from harness import DEVICE, RANK, engine_for, ours, parity, refused, sgd, start_anew, train, whole
 from models import Net, tokens, vectors
 from safetensors.torch import load_file, save_file
 
-from tests.jobs import RELEASING
+from tests.jobs import COMPILED, RELEASING
 
 EAGER = {"deepspeed": {"zero_optimization": RELEASING}}
 on_two_ranks = pytest.mark.ranks(EAGER)
@@ -88,9 +88,25 @@ class Clamps(models.Block):
         return super().forward(x)
 
 
-@on_two_ranks
-def test_a_write_in_the_forward():
+@pytest.mark.ranks
+@pytest.mark.parametrize(("config", "stage"), [(EAGER, 3), (COMPILED, 3), (COMPILED, 2)])
+def test_a_write_in_the_forward(config, stage):
+    start_anew(config, f"deepspeed.zero_optimization.stage={stage}")
     assert parity(Net(block=Clamps, layers=2), vectors).error < 1e-4
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_second_engine_for_one_model(stage):
+    model, zero = Net(layers=2), RELEASING | {"stage": stage}
+    plain = copy.deepcopy(model).to(DEVICE)
+    for _ in range(2):
+        engine = engine_for(model, sgd(model), zero_optimization=zero, gradient_clipping=0)
+        train(engine, vectors(0), steps=1)
+        plain.zero_grad()
+        plain(vectors(0)["x"].to(DEVICE)).backward()
+        sgd(plain).step()
+    torch.testing.assert_close(whole(model), whole(plain))
 
 
 @on_two_ranks
