@@ -23,7 +23,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 def attach(module: Module, weights: list[Any] | None, *, is_block: bool) -> None:
     """Anchor `weights` in each call, unless None. A block is also called through its hooks."""
-    if EDGE not in vars(module):
+    if _before not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_before, with_kwargs=True)
         module.register_forward_hook(_after, with_kwargs=True, prepend=True, always_call=True)
     _put_after_deepspeeds(module)

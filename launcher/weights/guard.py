@@ -7,23 +7,19 @@ https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/par
 
 import contextlib
 import functools
-import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from traceback import walk_tb
 from typing import Any
 
 import torch
 
 from ..runtime.callers import KNOW_OF_SHARDS
 from ..runtime.seams import never_compiled, replaces, wraps
-from ..runtime.zero import ENGINE, PARTITION, Module, callable_ancestors, is_gathered, name_of
-from . import exchange, write_log
+from ..runtime.zero import ENGINE, PARTITION, Module, callable_ancestors, is_gathered
+from . import empty_errors, exchange, write_log
 from .access import MODIFIABLE, Weight
 
-# What torch says when an operation is given a placeholder.
-_EMPTY = re.compile(r"\(0\)|\[0\]|\b0x\d|size 0\b|must be 2-D|a matrix, got 1-D|within num_embed")
 _LIBRARIES = (*KNOW_OF_SHARDS, "torch.", "accelerate.", "transformers.", "peft.")
 _weights: dict[int, "weakref.ref[Any]"] = {}
 # How many calls that need plain weights are in progress, one inside the other.
@@ -91,21 +87,11 @@ def lifted() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, IndexError, AssertionError) as error:
-        if not outer and _weights and _EMPTY.search(str(error)):
-            error.add_note(_explain(error))
+        if not outer and _weights:
+            empty_errors.explain(error)
         raise
     finally:
         _set_depth(outer)
-
-
-def _explain(error: Exception) -> str:
-    values = [v for frame, _ in walk_tb(error.__traceback__) for v in frame.f_locals.values()]
-    empty = [v for v in values if id(v) in _weights and v.ds_status.name != "AVAILABLE"]
-    return (
-        f"{name_of(empty[-1]) if empty else 'A weight'} may be ZeRO-3's empty placeholder here. A "
-        "weight is whole only during a call of its module: call that module, or pass the weight "
-        "to deepspeed.zero.register_external_parameter(the_module_that_uses_it, weight)."
-    )
 
 
 @wraps(ENGINE, "DeepSpeedEngine.__init__")

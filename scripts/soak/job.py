@@ -110,7 +110,8 @@ class Job:
         files = [file for file in shared if file.parent == SHARED_MEMORY and file.exists()]
         files += set(self.temp.iterdir()) - self._temp_before
         # Inductor's cache is meant to outlive a job.
-        return [str(file) for file in files if not file.name.startswith("torchinductor_")]
+        cache = rf"torchinductor_.*|mylaunch-{os.getuid()}-[0-9a-f]{{16}}"  # it is meant to stay
+        return [str(file) for file in files if not re.fullmatch(cache, file.name)]
 
 
 def _default_signals() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import subprocess
 import textwrap
@@ -101,7 +102,9 @@ class Launch:
         return [p for p in found if (p.info["environ"] or {}).get("TEST_LAUNCH") == self._tag]
 
     def temp_files(self):
-        return [name for name in os.listdir(self.temp) if not name.startswith("torchinductor_")]
+        """Less the compile cache, which is meant to stay."""
+        cache = rf"torchinductor_.*|mylaunch-{os.getuid()}-[0-9a-f]{{16}}"
+        return [name for name in os.listdir(self.temp) if not re.fullmatch(cache, name)]
 
     def ends_with(self, status):
         """Every end is also checked for orphans, temp files and tracebacks."""

@@ -222,3 +222,15 @@ def test_an_error_on_a_placeholder_names_the_weight():
         train(engine, vectors(0))
     assert WEIGHT in raised.value.__notes__[0]
     assert "register_external_parameter" in raised.value.__notes__[0]
+
+
+@pytest.mark.ranks(EAGER, count=1)
+def test_so_does_one_in_the_backward():
+    model = Net(layers=2)
+    engine, weight = engine_for(model, sgd(model)), model.get_parameter(WEIGHT)
+    with deepspeed.zero.GatheredParameters([weight]):
+        loss = (weight * torch.ones(15, device=DEVICE, requires_grad=True)).sum()
+    del weight
+    with pytest.raises(RuntimeError) as raised:
+        engine.backward(loss)
+    assert WEIGHT in raised.value.__notes__[0]

@@ -1,0 +1,43 @@
+"""Add the weight's name and the fix to an error that torch raises on an empty placeholder."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from traceback import walk_tb
+from typing import Any
+
+import torch
+
+from ..runtime.zero import is_gathered, name_of
+
+_EMPTY = re.compile(r"\(0\)|\[0\]|\b0x\d|size 0\b|must be 2-D|a matrix, got 1-D|within num_embed")
+
+
+def explain(error: Exception) -> None:
+    if not _EMPTY.search(str(error)):
+        return
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)][::-1]
+    values = [value for frame in frames for value in frame.f_locals.values()]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    suspects = [*tensors, *_still_saved([tensor.grad_fn for tensor in tensors])]
+    weight = next((t for t in suspects if hasattr(t, "ds_status") and not is_gathered(t)), None)
+    error.add_note(
+        f"{'A weight' if weight is None else name_of(weight)} may be ZeRO-3's empty placeholder "
+        "here. A weight is whole only during a call of its module: call that module, or pass the "
+        "weight to deepspeed.zero.register_external_parameter(the_module_that_uses_it, weight)."
+    )
+
+
+def _still_saved(roots: list[Any]) -> Iterator[Any]:
+    """What the backward has not freed yet, beginning with the node at which it stopped."""
+    nodes: set[Any] = set()
+    while roots:
+        if (node := roots.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            roots += [earlier for earlier, _ in node.next_functions]
+    for node in sorted(nodes, key=lambda node: -node._sequence_nr()):
+        # The raw ones, since to unpack a checkpoint's would run its forward again.
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            with contextlib.suppress(RuntimeError):  # it has been freed
+                saved = getattr(node, name)
+                yield from (one.data for one in (saved if isinstance(saved, tuple) else [saved]))
