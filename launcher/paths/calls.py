@@ -121,8 +121,8 @@ def _change_some(change: Change, chosen: list[torch.Tensor], value: Any) -> Any:
 
 
 def _is_opaque(value: Any) -> bool:
-    known = isinstance(value, (torch.Tensor, torch.nn.Module, dict, list, tuple))
-    return hasattr(value, "__dict__") and not (known or _is_record(value))
+    known = torch.is_tensor(value) or isinstance(value, dict | list | tuple) or _is_record(value)
+    return hasattr(value, "__dict__") and not (known or callable(value))
 
 
 def _is_record(value: Any) -> bool:
