@@ -122,12 +122,14 @@ def _change_some(change: Change, chosen: list[torch.Tensor], value: Any) -> Any:
 
 def _is_opaque(value: Any) -> bool:
     known = torch.is_tensor(value) or isinstance(value, dict | list | tuple) or _is_record(value)
-    return hasattr(value, "__dict__") and not (known or callable(value))
+    return hasattr(value, "__dict__") and not (known or isinstance(value, torch.nn.Module))
 
 
 def _is_record(value: Any) -> bool:
     is_dataclass = dataclasses.is_dataclass(type(value))
-    return not isinstance(value, Module) and (is_dataclass or type(value) is types.SimpleNamespace)
+    return not isinstance(value, torch.nn.Module) and (
+        is_dataclass or type(value) is types.SimpleNamespace
+    )
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
