@@ -13,9 +13,11 @@ ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "NVIDI
 
 
 def launch_on_gpus(*command, ranks=2, env=None, **options):
+    own_flags = options.pop("flags", ())
+
     def node(slots, *flags, **variables):
         variables |= ON_GPU | (env or {})
-        return launch(*command, ranks=slots, flags=flags, env=variables, **options)
+        return launch(*command, ranks=slots, flags=[*own_flags, *flags], env=variables, **options)
 
     if ranks <= torch.cuda.device_count():
         return node(ranks)
