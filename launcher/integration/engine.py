@@ -192,8 +192,7 @@ def _compare_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> Non
 
 def _retire_engines_in_the_way(model: Module, optimizer: Any) -> None:
     """An earlier engine's hooks would gather the new one's weights, or take its gradients."""
-    weights = [w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]]
-    are_reduced = any(weight._post_accumulate_grad_hooks for weight in weights)
+    are_reduced = any(weight._post_accumulate_grad_hooks for weight in zero.weights_of(optimizer))
     for engine in zero.engines():
         if engine.module is model and (are_reduced or engine.zero_optimization_stage() == 3):
             retire(engine)

@@ -13,7 +13,7 @@ from ..errors import Refusal
 from ..runs import recorder
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, replaces, wraps
-from ..runtime.zero import ENGINE, PARTITION
+from ..runtime.zero import ENGINE, PARTITION, is_released
 from ..weights import exchange, guard
 from . import autos, session
 from .resolve import is_issued
@@ -87,7 +87,7 @@ def stop_requiring_one(original: Any, engine: Any, model: Any) -> None:
 
 def _sharded(module: Any) -> Iterator[bool]:
     for parameter in module.parameters(recurse=False):
-        yield hasattr(parameter, "ds_id") and parameter.ds_status.name == "NOT_AVAILABLE"
+        yield hasattr(parameter, "ds_id") and is_released(parameter)
 
 
 def _require_weights(module: Any, args: Any) -> None:

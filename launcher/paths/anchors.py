@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..runtime.seams import wraps
+from ..runtime.zero import STAGE_1_AND_2
 
 # On a weight: its place in the order; the number of the last backward that gave it a gradient; and
 # whether it got none in this backward, and that has been seen to.
@@ -131,7 +132,7 @@ def _no_gradients(like: list[Any], on_the_device: torch.Tensor) -> list[Any]:
     return [None] * len(like)
 
 
-@wraps("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.reduce_gradients")
+@wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_gradients")
 def reduce_all_at_stage_1(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Stage 1 reduces after the backward, in a fixed order. It only leaves out unused weights."""
     for group in optimizer.bit16_groups if not optimizer.overlap_comm else ():

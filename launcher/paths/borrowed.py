@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..runtime.seams import never_compiled, replaces
-from ..runtime.zero import GATHERED_BY_SCRIPT, OFFLOAD, engine_of
+from ..runtime.zero import GATHERED_BY_SCRIPT, OFFLOAD, engine_of, is_released
 
 
 @replaces(OFFLOAD, "ZeROOrderedDict.__getitem__")
@@ -33,7 +33,7 @@ def _release_if_there_by_chance(weight: Any, owner: Any) -> None:
     """DeepSpeed then gathers it for the module that is running, and for that module's backward."""
     running = sys.modules[OFFLOAD].FWD_MODULE_STACK[-1]
     is_kept = weight.ds_persist or hasattr(weight, GATHERED_BY_SCRIPT) or weight.is_external_param
-    if is_kept or weight.ds_status.name == "NOT_AVAILABLE":
+    if is_kept or is_released(weight):
         return
     if id(weight) in getattr(running, "_external_params", ()) or not (engine := engine_of(owner)):
         return

@@ -16,7 +16,17 @@ import torch
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.seams import wraps
-from ..runtime.zero import COORDINATOR, ENGINE, OFFLOAD, OPTIMIZER, PARTITION, STAGE3, Module
+from ..runtime.zero import (
+    COORDINATOR,
+    ENGINE,
+    OFFLOAD,
+    OPTIMIZER,
+    PARTITION,
+    STAGE3,
+    STAGE_1_AND_2,
+    Module,
+    is_released,
+)
 from .comparison import BOUNDARY, Comparison
 from .optional import MARK
 from .suspects import suspects
@@ -63,7 +73,7 @@ def _collective(kind: int, numbers: Iterable[int]) -> int:
 
 def _note_gather(weights: Iterable[Any]) -> None:
     global _gathers
-    absent = [w for w in weights if w.ds_status is w.ds_status.NOT_AVAILABLE and USE in vars(w)]
+    absent = [w for w in weights if is_released(w) and USE in vars(w)]
     if absent:
         _gathers += 1
         _note(_collective(GATHER, sorted(weight.ds_id for weight in absent)))
@@ -110,7 +120,7 @@ def reduce_at_stage_3(original: Any, optimizer: Any, dtype: torch.dtype) -> None
     original(optimizer, dtype)
 
 
-@wraps("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.reduce_ipg_grads")
+@wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_ipg_grads")
 def reduce_at_stage_2(original: Any, optimizer: Any, comm_dtype: Any = None) -> None:
     groups = optimizer.bit16_groups
     if _comparison and any(USE in vars(group[0]) for group in groups if group):

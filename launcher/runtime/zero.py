@@ -16,6 +16,7 @@ ENGINE = "deepspeed.runtime.engine"
 PARTITION = "deepspeed.runtime.zero.partition_parameters"
 OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
 COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
+STAGE_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2"
 STAGE3 = "deepspeed.runtime.zero.stage3"
 OPTIMIZER = "DeepSpeedZeroOptimizer_Stage3"
 
@@ -35,6 +36,20 @@ def full_shape(parameter: Any) -> tuple[int, ...]:
 
 def is_gathered(parameter: Any) -> bool:
     return parameter.ds_status is parameter.ds_status.AVAILABLE
+
+
+def is_released(parameter: Any) -> bool:
+    """Neither gathered nor being gathered."""
+    return parameter.ds_status is parameter.ds_status.NOT_AVAILABLE
+
+
+def has_fp32_copy(engine: Any) -> bool:
+    """Whether DeepSpeed has wrapped the optimizer, which then steps on a copy of the weights."""
+    return hasattr(engine.optimizer, "refresh_fp32_params")
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]]
 
 
 def is_past_its_hooks(block: Module) -> bool:

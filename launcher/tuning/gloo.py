@@ -11,7 +11,7 @@ import torch
 
 from ..runs import recorder
 from ..runtime.seams import wraps
-from ..runtime.zero import PARTITION
+from ..runtime.zero import PARTITION, is_released
 
 # Each rank talks to every other, which does not scale as gloo's rings do.
 MOST_RANKS = 8
@@ -123,6 +123,6 @@ def gather_for_a_module(original: Any, init: Any, parameter: Any) -> None:
 @wraps(PARTITION, "Init._all_gather", "param_list", "async_op")
 def gather_at_once(original: Any, init: Any, param_list: Any, **options: Any) -> Any:
     """Upstream this is a collective for each parameter, for all the small ones after each step."""
-    absent = [parameter for parameter in param_list if parameter.ds_status.name == "NOT_AVAILABLE"]
+    absent = [parameter for parameter in param_list if is_released(parameter)]
     gather = None if options.get("async_op") else _start_gather(init, absent)
     return gather.wait() if gather else original(init, param_list, **options)

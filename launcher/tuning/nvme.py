@@ -8,7 +8,7 @@ https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/swap_ten
 from typing import Any
 
 from ..runtime.seams import wraps
-from ..runtime.zero import COORDINATOR
+from ..runtime.zero import COORDINATOR, is_released
 from .gather import MARK
 
 CLASS = "PartitionedParameterCoordinator"
@@ -25,7 +25,7 @@ def free_the_buffers_first(original: Any, coordinator: Any, params: Any, forward
 def _comes_from_nvme(parameter: Any) -> bool:
     return (
         parameter.ds_tensor.final_location == "nvme"
-        and parameter.ds_status.name == "NOT_AVAILABLE"
+        and is_released(parameter)
         and MARK in vars(getattr(parameter, "ds_z3_leaf_module", parameter))
     )
 
@@ -39,7 +39,7 @@ def _read_into_memory(coordinator: Any, parameters: list[Any]) -> None:
     if waiting and not swapper.available_swap_in_buffers():
         # What was read ahead for later modules can be read again.
         later = {entry.param for entry in getattr(coordinator, f"_{CLASS}__param_queue") or ()}
-        idle = [p for p in later - set(parameters) if p.ds_status.name == "NOT_AVAILABLE"]
+        idle = [p for p in later - set(parameters) if is_released(p)]
         swapper.remove_partition_and_release_buffers(
             [p for p in idle if p.ds_id in swapper.param_id_to_buffer_id]
         )

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 
 from ..runtime.seams import wraps
-from ..runtime.zero import ENGINE
+from ..runtime.zero import ENGINE, has_fp32_copy
 from . import write_log
 
 _watched: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 def watch(engine: Any) -> None:
-    has_copy = hasattr(engine.optimizer, "refresh_fp32_params")
-    if has_copy and not engine.zero_optimization_partition_weights():
+    if has_fp32_copy(engine) and not engine.zero_optimization_partition_weights():
         _watched[engine] = [weight for weight in engine.module.parameters() if weight.requires_grad]
         for weight in _watched[engine]:
             write_log.watch(weight)

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.seams import wraps
-from ..runtime.zero import ENGINE, name_of
+from ..runtime.zero import ENGINE, has_fp32_copy, name_of, weights_of
 
 # For each engine, the weights that it took out, and how many groups its optimizer had.
 _left_out: "weakref.WeakKeyDictionary[Any, tuple[list[Any], int]]" = weakref.WeakKeyDictionary()
@@ -17,12 +17,11 @@ _left_out: "weakref.WeakKeyDictionary[Any, tuple[list[Any], int]]" = weakref.Wea
 
 def frozen_in(optimizer: Any) -> list[Any]:
     """Ask before the engine is built."""
-    groups = getattr(optimizer, "param_groups", ())
-    return [weight for group in groups for weight in group["params"] if not weight.requires_grad]
+    return [weight for weight in weights_of(optimizer) if not weight.requires_grad]
 
 
 def watch(engine: Any, frozen: list[Any]) -> None:
-    if hasattr(engine.optimizer, "refresh_fp32_params"):
+    if has_fp32_copy(engine):
         _left_out[engine] = frozen, len(engine.basic_optimizer.param_groups)
 
 
