@@ -26,7 +26,7 @@ setup(
         "hjson>=3.1",
         "huggingface-hub>=1",
         "packaging>=23",
-        "psutil>=5.9",
+        "psutil>=7.2",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "safetensors>=0.4.3",

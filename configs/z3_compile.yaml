@@ -3,6 +3,8 @@
 dynamo:
   backend: inductor
 
+memory_budget: auto  # spend spare memory on speed; or a size, such as 60GiB
+
 deepspeed:
   compile: {enabled: auto, backend: auto}  # filled from the dynamo section
   zero_optimization:

@@ -66,10 +66,23 @@ def _trial(
     }
     forced = {key: Setting(value, "mylaunch compare", True) for key, value in changes.items()}
     say(f"compare: {steps} steps, {folder.name}")
+    before = _processor_seconds()
     with clean_stdout():
         status = run_here(replace(job, plan=Plan(job.plan.settings | forced)), Layout.of(job))
     if status:
         error = MylaunchError(f"The {folder.name} trial failed, so there is nothing to compare.")
         error.exit_status = status
         raise error
-    return Trial.read(RunDirectory(folder))
+    total, others = (now - then for now, then in zip(_processor_seconds(), before, strict=True))
+    return replace(Trial.read(RunDirectory(folder)), disturbance=max(others / total, 0))
+
+
+def _processor_seconds() -> tuple[float, float]:
+    """On the processors that this job may use: all their time, and what others took of it."""
+    import psutil
+
+    ours = psutil.Process()
+    usable = [times for n, times in enumerate(psutil.cpu_times(True)) if n in ours.cpu_affinity()]
+    total = sum(sum(times) - times.guest - times.guest_nice for times in usable)
+    busy = total - sum(times.idle + times.iowait for times in usable)
+    return total, busy - sum(ours.cpu_times()[:4])

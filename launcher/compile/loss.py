@@ -14,10 +14,8 @@ import torch
 
 from ..runs import recorder
 from ..runtime.seams import replaces
-from ..runtime.zero import Module, init_suspended
+from ..runtime.zero import SMALLEST_VOCABULARY, Module, init_suspended
 
-# Below this, one more graph costs more time than it saves.
-SMALLEST_VOCABULARY = 10_000
 # Inductor in torch 2.11 counts a negative label from the vocabulary's end, where eager raises.
 CHECKS_LABELS = torch.__version__ >= "2.13"
 # The other losses branch on their data. Any function that a script has set is left as it is.
@@ -44,7 +42,8 @@ def choose(model: Module, eager: Loss) -> Loss:
     def loss(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         from torch._dynamo.exc import TorchDynamoException
 
-        if logits.shape[-1] < SMALLEST_VOCABULARY:
+        # The lazy logits of `tuning.head` are a subclass, and have their own way to the loss.
+        if type(logits) is not torch.Tensor or logits.shape[-1] < SMALLEST_VOCABULARY:
             return eager(logits, *args, **kwargs)
         try:
             with init_suspended():

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from .findings import Findings, nearest
 from .kinds import DEEPSPEED_MARKS
 from .reading.yaml_text import plain_scalar
-from .schema import Config
+from .schema import Config, size_in_bytes
 from .settings import AUTO, Key, Setting, Settings, as_text, dotted
 from .wording import expectation
 
@@ -66,6 +66,8 @@ def adapter(key: Key) -> TypeAdapter[Any]:
 
 def _known(key: Key, setting: Setting, findings: Findings) -> Settings:
     value = setting.value
+    if key == ("memory_budget",) and value not in (None, {}):
+        return _memory_budget(key, setting, findings)
     if value in (None, {}) or (isinstance(value, str) and value.strip().lower() == AUTO):
         return {} if value == {} else {key: Setting(None, setting.source, setting.forced)}
     if key == ("tuning",) and str(value).lower() in ("true", "false"):
@@ -95,6 +97,20 @@ def _known(key: Key, setting: Setting, findings: Findings) -> Settings:
     if key == ("dynamo", "backend") and "Did you mean" not in advice:
         advice += " accelerate cannot hold a backend that a script registers."
     findings.refuse(key, setting, advice)
+    return {}
+
+
+def _memory_budget(key: Key, setting: Setting, findings: Findings) -> Settings:
+    """Here `auto` is a value of its own, and not the same as unset."""
+    text = str(as_text(setting)).strip()
+    if text.lower() in (AUTO, "no", "none", "off", "false", "null"):
+        return {key: replace(setting, value=AUTO if text.lower() == AUTO else None)}
+    # pydantic would take a bare number as bytes, and read only the start of "1,5GB" or "80%".
+    if size := re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) *([KMGT]i?)B?", text, re.I | re.A):
+        clean = f"{size[1]}{size[2].capitalize()}B"
+        if size_in_bytes(clean):
+            return {key: replace(setting, value=clean)}
+    findings.refuse(key, setting, "expected auto, or a size with its unit, such as 60GiB.")
     return {}
 
 

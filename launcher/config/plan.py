@@ -12,11 +12,11 @@ NOT_STORED = "(not stored)"
 
 
 def config_of(settings: Settings) -> Config:
-    """The settings with their defaults. In our own keys, `auto` and null mean the default."""
+    """The settings with their defaults. In most own keys, `auto` and null mean the default."""
     kept = {
         key: setting
         for key, setting in settings.items()
-        if setting.explicit or key[0] in ("deepspeed", "slurm") or len(key) > 2
+        if setting.explicit or key[0] in ("deepspeed", "slurm", "memory_budget") or len(key) > 2
     }
     return Config.model_validate(nest(kept))
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter
 
 # What accelerate's plugin and torch.compile take. They are listed so that a misspelt one is refused
 # without importing torch; tests hold both lists to the installed releases.
@@ -18,6 +18,10 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Index = Annotated[int, Field(ge=0, le=1_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Path = Annotated[str, Field(min_length=1)]
+
+
+def size_in_bytes(text: str) -> int:
+    return TypeAdapter(ByteSize).validate_python(text)
 
 
 class Section(BaseModel):
@@ -60,6 +64,11 @@ class Tuning(Section):
         True,
         description="With Inductor, also compile the loss of a transformers language model that "
         "has a large vocabulary.",
+    )
+    head: bool = Field(
+        True,
+        description="With a `memory_budget`, run a large language-model head and its loss in "
+        "chunks, on labelled tokens only.",
     )
     collectives: bool = Field(
         True,
@@ -127,6 +136,11 @@ class Config(Section):
     eager_blocks: list[str] = Field([], description="Class names of blocks to leave uncompiled.")
     optional_modules: list[str] = Field(
         [], description="Paths of modules that some ranks skip, or call more often than others."
+    )
+    memory_budget: str | None = Field(
+        None,
+        description="The most memory that a rank may use, such as `60GiB`, or `auto` for 90% of "
+        "what it could have. What is spare is spent on speed. Unset or `no`: none is.",
     )
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
         "auto", description="`auto` leaves it to the DeepSpeed config and the script."

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from ..compile import engine as compiler
-from ..compile.blocks import find_blocks, repeated
+from ..compile.blocks import find_blocks, kind, repeated
 from ..config.agreement import agree
+from ..config.schema import size_in_bytes
 from ..config.settings import AUTO
 from ..errors import Refusal
 from ..paths import anchors, calls, check, optional
@@ -23,7 +24,8 @@ from ..runs import recorder
 from ..runtime import ranks, zero
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import Module
-from ..tuning import allocator, gather, sizes
+from ..tuning import allocator, gather, head, sizes
+from ..tuning.budget import events as budget
 from ..tuning.optimizer import fuse
 from ..weights import guard, replicas, unfreezing
 from . import autos, script_compile, session
@@ -66,8 +68,20 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     if engine.zero_optimization_partition_weights():
         guard.lift_in_calls(model, blocks.values())
     recorder.engine_built(engine, resolved.dynamo)
+    _spend_spare_memory(engine, hooked)
     compiler.take(engine, list(blocks), resolved.dynamo, session.current().plan.config)
     return result
+
+
+def _spend_spare_memory(engine: Any, blocks: list[Module]) -> None:
+    config = session.current().plan.config
+    if config.memory_budget is None:
+        return
+    limit = None if config.memory_budget == AUTO else size_in_bytes(config.memory_budget)
+    budget.take(engine, {block: kind(block) for block in blocks}, limit)
+    trains_by_block = blocks and engine.basic_optimizer is not None
+    if config.tuning.head and trains_by_block and not (config.compiled_autograd or engine.mpu):
+        head.take(engine.module)
 
 
 def _even_out_paths(

@@ -26,6 +26,10 @@ def tuning(key: str) -> Condition:
     return lambda: bool(getattr(session.tuning(), key))
 
 
+def has_budget() -> bool:
+    return session.current().plan.config.memory_budget is not None
+
+
 def on_gpu() -> bool:
     return not ranks.on_cpu()
 
@@ -58,6 +62,12 @@ PATCHES: dict[str, list[Condition]] = {
     "tuning.reduce": [tuning("collectives")],
     "tuning.optimizer": [tuning("optimizer")],
     "tuning.instruction_sets": [tuning("instruction_sets"), ranks.on_cpu],
+    "tuning.head": [has_budget, tuning("head")],
+    "tuning.budget.weights": [has_budget],
+    # After `tuning.reduce`, which must see the gradients that this one hands over.
+    "tuning.budget.gradients": [has_budget],
+    "tuning.budget.activations": [has_budget],
+    "tuning.budget.events": [has_budget],
     "paths.anchors": [],
     "paths.calls": [],
     "paths.borrowed": [],
@@ -65,6 +75,7 @@ PATCHES: dict[str, list[Condition]] = {
     "paths.optional": [],
     # After `tuning.gloo`, whose gathers it has to see.
     "paths.check": [],
+    "runs.phases": [],
     "weights.replicas": [],
     "weights.frozen": [],
     # After those two: it checks that all ranks have come, before either uses a collective.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..runtime import ranks
-from . import compiles, coverage
+from . import compiles, coverage, phases
 from .directory import own_rank_dir, write_json
 from .records import RECORD_FILE, STEPS_FILE, Record, Step
 from .summary import summary_lines
@@ -83,24 +83,30 @@ def step_ended() -> None:
     now = time.perf_counter()
     if _step_began is not None:
         compiling = compiles.seconds() - _compile_seconds_before
-        steps.append(Step(now - _step_began, compiling, _peak_bytes(), training=_trains))
+        steps.append(Step(now - _step_began, compiling, note_peak(), training=_trains))
         _step_began = None
         if compiling or now - _last_write > min(WRITE_EVERY_SECONDS, len(steps) / 10):
             write()
 
 
-def _peak_bytes() -> int:
+def note_peak() -> int:
+    """The peak so far, also after torch's own count has been reset."""
     if torch.cuda.is_initialized():
-        return int(torch.cuda.max_memory_allocated())
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = int(torch.cuda.max_memory_allocated())
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    kind = "GPU" if torch.cuda.is_initialized() else "process"
+    earlier = record.peak_bytes if record.memory_kind == kind else 0
+    record.peak_bytes, record.memory_kind = max(peak, earlier), kind
+    return record.peak_bytes
 
 
 def write() -> None:
     global _steps_written, _last_write
     _last_write = time.perf_counter()
-    record.peak_bytes = _peak_bytes()
-    record.memory_kind = "GPU" if torch.cuda.is_initialized() else "process"
+    note_peak()
     compiles.describe(record)
+    record.split = phases.medians()
     record.blocks = coverage.by_class()
     record.compiled = _whole_models + [str(b) for b in record.blocks if b.whole or b.in_parts]
     folder = own_rank_dir()

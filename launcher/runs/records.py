@@ -37,6 +37,41 @@ class Blocks(BaseModel):
         return f"{share}{self.count} x {self.name}{parts}"
 
 
+class Spent(BaseModel):
+    """Of `of` blocks and other modules, `count` keep their weights, gradients or activations."""
+
+    kind: str
+    count: int
+    of: int
+    bytes: int
+    # What allows no more, if not the budget.
+    limit: str | None = None
+
+
+class Budget(BaseModel):
+    """`memory_budget` in the latest micro-batch. `frugal` is the need with nothing spent."""
+
+    limit: int
+    frugal: int
+    spent: list[Spent]
+
+
+class Split(BaseModel):
+    """The medians over recent steps, from one optimizer step's end to the next."""
+
+    steps: int
+    data: float
+    compute: float
+    waiting: float
+    optimizer: float
+    tokens: float | None = None
+    padding: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.data + self.compute + self.waiting + self.optimizer
+
+
 class Record(BaseModel):
     rank: int
     init_block: dict[str, Any] | None = None
@@ -58,6 +93,8 @@ class Record(BaseModel):
     recompile_reasons: list[Reason] = []
     peak_bytes: int = 0
     memory_kind: str = "process"
+    budget: Budget | None = None
+    split: Split | None = None
 
 
 class Step(NamedTuple):
@@ -92,7 +129,10 @@ def of_the_job(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step.training] or steps
 
 
+def steady(steps: list[Step]) -> list[float]:
+    """The seconds of each step, less the first and those that compiled."""
+    return [step.seconds for step in steps[1:] if not step.compile_seconds]
+
+
 def steady_seconds(steps: list[Step]) -> float | None:
-    """The median step, less the first and those that compiled."""
-    steady = [step.seconds for step in steps[1:] if not step.compile_seconds]
-    return statistics.median(steady) if steady else None
+    return statistics.median(steady(steps)) if steady(steps) else None

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from . import advice
 from .cause import exit_status, root_cause
 from .directory import FORMAT, RunDirectory
 from .records import Record, Step, read_record, read_steps, steady_seconds
@@ -16,7 +17,7 @@ def ranks_of(run: RunDirectory) -> list[tuple[Record, list[Step]]]:
 
 
 def as_data(run: RunDirectory) -> dict[str, Any]:
-    cause = root_cause(run)
+    cause, ranks = root_cause(run), ranks_of(run)
     return {
         "format": FORMAT,
         "run_dir": str(run.path),
@@ -24,6 +25,7 @@ def as_data(run: RunDirectory) -> dict[str, Any]:
         "attempts": len(run.attempts()),
         "exit_status": exit_status(run),
         "cause": asdict(cause) if cause else None,
+        "time": advice.time_split([record for record, _ in ranks]),
         "ranks": [
             record.model_dump(mode="json")
             | {
@@ -32,7 +34,7 @@ def as_data(run: RunDirectory) -> dict[str, Any]:
                 "step_seconds": steady_seconds(steps),
                 "warnings": warnings(record),
             }
-            for record, steps in ranks_of(run)
+            for record, steps in ranks
         ],
     }
 
@@ -48,6 +50,8 @@ def as_text(run: RunDirectory) -> str:
     ranks = ranks_of(run)
     if not ranks:
         lines.append("No rank has built an engine.")
+    if split := advice.time_split([record for record, _ in ranks]):
+        lines += ["", *advice.as_lines(split)]
     for record, steps in ranks:
         lines += ["", f"rank {record.rank}", *(f"  {line}" for line in _rank_lines(record, steps))]
     if cause := root_cause(run):

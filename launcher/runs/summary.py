@@ -2,7 +2,13 @@
 
 import json
 
-from .records import Blocks, Record, Step, of_the_job, steady_seconds
+from .records import Blocks, Budget, Record, Step, of_the_job, steady_seconds
+
+BOUGHT = {
+    "weights": "weights kept gathered",
+    "gradients": "one reduce a step",
+    "activations": "activations kept",
+}
 
 
 def summary_lines(record: Record, steps: list[Step]) -> list[str]:
@@ -31,7 +37,22 @@ def summary_lines(record: Record, steps: list[Step]) -> list[str]:
     lines.append(
         f"{', '.join(times)}; peak {record.memory_kind} memory {record.peak_bytes / 2**20:.0f} MiB"
     )
+    lines += [_budget_line(record.budget)] if record.budget else []
     return lines + [f"warning: {warning}" for warning in warnings(record)]
+
+
+def _budget_line(budget: Budget) -> str:
+    parts = []
+    for spent in budget.spent:
+        if spent.of or spent.limit:
+            amount = f"{spent.bytes >> 20} MiB on {BOUGHT[spent.kind]}"
+            share = f"{spent.count} of {spent.of} modules" if spent.of else "none"
+            parts.append(
+                f"{amount} ({share}{f', limited by {spent.limit}' if spent.limit else ''})"
+            )
+    frugal = f", frugal need {budget.frugal >> 20} MiB" if budget.frugal else ""
+    spending = ", ".join(parts) or "nothing to spend it on"
+    return f"memory budget {budget.limit >> 20} MiB{frugal}: {spending}"
 
 
 def warnings(record: Record) -> list[str]:

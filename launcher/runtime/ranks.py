@@ -45,6 +45,13 @@ def warn(message: str) -> None:
     tell(f"warning: {message}")
 
 
+def is_first_to(event: str) -> bool:
+    """True on one rank, for a message that any of them may have to give."""
+    import torch.distributed as dist
+
+    return dist.distributed_c10d._get_default_store().add(f"mylaunch/first/{event}", 1) == 1
+
+
 def end_job(error: MylaunchError) -> NoReturn:
     """Fail from any thread, also while the script is stuck in a collective."""
     if not (report_failure and report_failure(error)):

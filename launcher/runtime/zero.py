@@ -28,6 +28,8 @@ EDGE = "_mylaunch_edge"
 DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 # This many elements take at most 16 MB, which will not run any job out of memory.
 NEGLIGIBLE = 4_000_000
+# Below this, special treatment of the head or the loss costs more time than it saves.
+SMALLEST_VOCABULARY = 10_000
 
 
 def full_shape(parameter: Any) -> tuple[int, ...]:

@@ -124,10 +124,10 @@ def _store(optimizer: Any, leave: int = 0) -> None:
         optimizer.partition_grads(parameters, reduce.wait())  # which also drops each `grad`
         for parameter, gradient in zip(parameters, newer, strict=True):
             if gradient is not None:
-                _give_back(parameter, gradient)
+                set_gradient(parameter, gradient)
 
 
-def _give_back(parameter: Any, gradient: torch.Tensor) -> None:
+def set_gradient(parameter: Any, gradient: torch.Tensor) -> None:
     """torch takes only a gradient of the weight's present shape, and the weight may be released."""
     parameter.grad = torch.empty_like(parameter)
     parameter.grad.data = gradient

@@ -9,31 +9,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
-from workloads import BATCH, WORKLOADS, Workload
+from workloads import WORKLOADS, Batch, Workload
 
 RANK = int(os.environ["RANK"])
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
 LEARNING_RATE, CLIPPING = 1e-4, 1.0
-Step = Callable[[torch.Tensor], torch.Tensor]
+# Runs a micro-batch, which may be the last of its step, and returns its loss.
+Step = Callable[[Batch, bool], torch.Tensor]
 
 
 def accelerate_script(workload: Workload, args: argparse.Namespace) -> Step:
     """What a user would write. mylaunch and its config do the rest."""
     from accelerate import Accelerator
 
-    accelerator = Accelerator()
+    accelerator = Accelerator(gradient_accumulation_steps=workload.micro_batches)
     model = workload.build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     model, optimizer = accelerator.prepare(model, optimizer)
 
-    def step(ids: torch.Tensor) -> torch.Tensor:
-        loss = model(input_ids=ids, labels=ids).loss
-        accelerator.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(batch: Batch, is_last: bool) -> torch.Tensor:
+        with accelerator.accumulate(model):
+            loss = model(**batch).loss
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
     return step
@@ -43,11 +46,13 @@ def stock(workload: Workload, args: argparse.Namespace) -> Step:
     """DeepSpeed alone, with the sizes that accelerate and the Trainer put in for `auto`."""
     import deepspeed
     import torch._dynamo  # its first import fails inside an open Init
+    from accelerate.utils import compile_regions_deepspeed
     from transformers.integrations import HfDeepSpeedConfig
 
     hidden = workload.config["hidden_size"]
     config = {
-        "train_micro_batch_size_per_gpu": BATCH,
+        "train_micro_batch_size_per_gpu": workload.sequences,
+        "gradient_accumulation_steps": workload.micro_batches,
         "gradient_clipping": CLIPPING,
         "bf16": {"enabled": args.dtype == "bf16"},
         "compile": {"deepcompile": args.contender == "deepcompile"},
@@ -64,11 +69,14 @@ def stock(workload: Workload, args: argparse.Namespace) -> Step:
     del sharded
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    if args.contender != "stock-eager":
+    if args.contender == "accelerate-regional":
+        # All that `Accelerator.prepare` does for it. On CPUs accelerate alone finds no ranks.
+        compile_regions_deepspeed(engine.module, backend="inductor")
+    elif args.contender != "stock-eager":
         engine.compile(backend="inductor")
 
-    def step(ids: torch.Tensor) -> torch.Tensor:
-        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+    def step(batch: Batch, is_last: bool) -> torch.Tensor:
+        loss = engine(**batch, use_cache=False).loss
         engine.backward(loss)
         engine.step()
         return loss
@@ -77,19 +85,20 @@ def stock(workload: Workload, args: argparse.Namespace) -> Step:
 
 
 def plain_torch(workload: Workload, args: argparse.Namespace) -> Step:
-    """FSDP2 at its best settings, or the floor, which is the same without the sharding."""
+    """FSDP2 at its best settings, or the floor, which has no sharding and no recompute."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     dist.init_process_group("nccl" if ON_GPU else "gloo")
     with DEVICE:
-        model = workload.build()
+        model = workload.build(checkpointed=args.contender == "fsdp2")
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     blocks = model.get_submodule(workload.blocks)
     for block in blocks:
         block.forward = torch.compile(block.forward)
     if model.config.vocab_size >= 10_000:  # as `tuning.loss` does
         model.loss_function = torch.compile(model.loss_function)
-    if args.contender == "fsdp2":
+    if is_sharded := args.contender != "floor":
         policy = MixedPrecisionPolicy(torch.bfloat16 if args.dtype == "bf16" else None)
         mesh = init_device_mesh(DEVICE.type, (dist.get_world_size(),))
         for module in (*blocks, model):
@@ -98,41 +107,38 @@ def plain_torch(workload: Workload, args: argparse.Namespace) -> Step:
         model.bfloat16()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
-    def step(ids: torch.Tensor) -> torch.Tensor:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(batch: Batch, is_last: bool) -> torch.Tensor:
+        if is_sharded:
+            model.set_requires_gradient_sync(is_last)
+        loss = model(**batch, use_cache=False).loss
+        (loss / workload.micro_batches).backward()
+        if is_last:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
     return step
 
 
-BUILDERS = {
-    "stock-eager": stock,
-    "stock-compile": stock,
-    "deepcompile": stock,
-    "mylaunch-eager": accelerate_script,
-    "mylaunch": accelerate_script,
-    "fsdp2": plain_torch,
-    "floor": plain_torch,
-}
+BUILDERS = {"mylaunch": accelerate_script, "fsdp2": plain_torch, "floor": plain_torch}
 
 
-def timed(step: Step, ids: torch.Tensor) -> float:
+def timed(step: Step, batches: list[Batch]) -> tuple[float, int, float]:
+    """The seconds of a step, the bytes that all ranks sent over loopback, and its last loss."""
     dist.barrier()
-    began = time.perf_counter()
-    step(ids).item()
+    began, sent = time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    losses = [step(batch, batch is batches[-1]).item() for batch in batches]
     if ON_GPU:
         torch.cuda.synchronize()
     dist.barrier()
-    return time.perf_counter() - began
+    seconds = time.perf_counter() - began
+    return seconds, psutil.net_io_counters(pernic=True)["lo"].bytes_sent - sent, losses[-1]
 
 
-def print_profile(step: Step, ids: torch.Tensor) -> None:
+def print_profile(step: Step, batches: list[Batch]) -> None:
     with torch.profiler.profile() as profile:
-        seconds = timed(step, ids)
+        seconds, *_ = timed(step, batches)
     if RANK == 0:
         order = "self_device_time_total" if ON_GPU else "self_cpu_time_total"
         print(f"a step of {seconds:.3f} s")
@@ -144,17 +150,23 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         torch.cuda.set_device(DEVICE)
     workload = WORKLOADS[args.workload]
     torch.manual_seed(0)
-    step = BUILDERS[args.contender](workload, args)
+    step = BUILDERS.get(args.contender.partition("-")[0], stock)(workload, args)
     torch.backends.cuda.matmul.allow_tf32 = True  # accelerate turns it on with compile
     generator = torch.Generator().manual_seed(RANK)
-    batches = torch.randint(2048, (args.steps, BATCH, workload.length), generator=generator)
-    seconds = [timed(step, ids) for ids in batches.to(DEVICE)]
+
+    def batches() -> list[Batch]:
+        made = (workload.batch(generator) for _ in range(workload.micro_batches))
+        return [{name: value.to(DEVICE) for name, value in batch.items()} for batch in made]
+
+    seconds, sent, losses = zip(*(timed(step, batches()) for _ in range(args.steps)), strict=True)
     if args.profile:
-        print_profile(step, batches[0].to(DEVICE))
+        print_profile(step, batches())
     counters = torch._dynamo.utils.counters
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         "seconds": seconds,
+        "sent_bytes": sent[-1],
+        "losses": losses,
         "peak_bytes": torch.cuda.max_memory_allocated() if ON_GPU else resident,
         "graphs": counters["stats"]["unique_graphs"],
         "breaks": sum(counters["graph_break"].values()),

@@ -16,17 +16,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import BATCH, WORKLOADS
+from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 CONFIG = HERE.parents[1] / "configs" / "z3_compile.yaml"
 ON_GPU = torch.cuda.is_available()
-CONTENDERS = ["stock-eager", "stock-compile", "mylaunch-eager", "mylaunch", "fsdp2", "floor"]
+STOCK = ["stock-eager", "stock-compile", "accelerate-regional"]
+# The config's changes for each. `mylaunch-half` gets a budget midway between the two before it.
+OURS = {
+    "mylaunch-eager": ["dynamo.backend=no"],
+    "mylaunch-no-budget": ["memory_budget=no"],
+    "mylaunch-frugal": ["memory_budget=1MiB"],
+    "mylaunch": [],
+    "mylaunch-half": [],
+}
+CONTENDERS = [*STOCK, *OURS, "fsdp2", "fsdp2-no-recompute", "floor"]
+FOR_FINE_TUNES = ("mylaunch-frugal", "mylaunch-half", "fsdp2-no-recompute")
+# In a network namespace of its own, with the rate of its loopback limited to the first argument.
+SLOW_LINK = (
+    'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 1mb latency 1s && exec "$@"'
+)
 # ZeRO-3 records its order of modules in the first step and begins to prefetch in the second.
 # DeepCompile recompiles once more, after five.
 WARM_UP_STEPS = {"deepcompile": 7}
 # What `tuning.allocator` does. It helps plain torch as much, so the peer and the floor get it too.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+Rounds = dict[str, list[dict[str, Any]]]
 
 
 def native_bf16() -> bool:
@@ -39,30 +54,58 @@ def native_bf16() -> bool:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     everyone = CONTENDERS + ["deepcompile"] * ON_GPU
-    main_work = ["smollm2", "deep", "encoder"]
+    main_work = ["finetune", "smollm2", "deep", "encoder"]
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=main_work)
     parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--dtypes", nargs="+", default=["fp32"] + ["bf16"] * native_bf16())
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=20 if ON_GPU else 4, help="timed, a round")
+    parser.add_argument("--link", metavar="RATE", help="limit all traffic, as in 1gbit")
     parser.add_argument("--profile", action="store_true", help="print one step's profile")
     parser.add_argument("--json", type=Path, help="a file that gets each run's figures as it ends")
-    return parser.parse_args()
+    args = parser.parse_args()
+    args.contenders = [name for name in everyone if name in args.contenders]
+    if "mylaunch-half" in args.contenders and not {"mylaunch", "mylaunch-frugal"} < {
+        *args.contenders
+    }:
+        parser.error("mylaunch-half needs mylaunch and mylaunch-frugal.")
+    return args
+
+
+def half(rounds: Rounds) -> int:
+    return sum(rounds[name][0]["peak_bytes"] for name in ("mylaunch-frugal", "mylaunch")) >> 21
 
 
 def run_once(
-    args: argparse.Namespace, contender: str, workload: str, dtype: str, folder: Path
+    args: argparse.Namespace,
+    contender: str,
+    workload: str,
+    dtype: str,
+    folder: Path,
+    rounds: Rounds,
 ) -> dict[str, Any] | None:
     if contender.startswith("mylaunch"):
         launcher = ["launcher", "--config", str(CONFIG), "--run-dir", tempfile.mkdtemp(dir=folder)]
-        launcher += ["--set", "dynamo.backend=no"] * (contender == "mylaunch-eager")
+        launcher += [f"--set={change}" for change in OURS[contender]]
+        launcher += [f"--set=memory_budget={half(rounds)}MiB"] if "half" in contender else []
         launcher += ["--set", "mixed_precision=bf16"] * (dtype == "bf16")
     else:
         launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     warm_up, result = WARM_UP_STEPS.get(contender, 2), folder / "result.json"
     script = [HERE / "contender.py", contender, workload, dtype, result, warm_up + args.steps]
     command = [sys.executable, "-m", *launcher, "--nproc-per-node", args.ranks, *script]
+    if args.link:
+        command = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            SLOW_LINK,
+            args.link,
+            *command,
+        ]
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -70,7 +113,7 @@ def run_once(
         "TMPDIR": str(folder / contender),  # where Inductor keeps its precompiled headers
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
-    if contender in ("fsdp2", "floor"):
+    if contender.startswith(("fsdp2", "floor")):
         environment |= KEEP_FREED_MEMORY
     (folder / contender).mkdir(exist_ok=True)
     done = subprocess.run(
@@ -89,7 +132,7 @@ def run_once(
     return measured | {"first": measured["seconds"][0], "steady": measured["seconds"][warm_up:]}
 
 
-def print_table(rounds: dict[str, list[dict[str, Any]]], tokens: int) -> None:
+def print_table(rounds: Rounds, tokens: int) -> None:
     medians = {
         name: statistics.median(s for run in runs for s in run["steady"])
         for name, runs in rounds.items()
@@ -97,7 +140,7 @@ def print_table(rounds: dict[str, list[dict[str, Any]]], tokens: int) -> None:
     ours = medians.get("mylaunch")
     print(
         "| | step, s (range) | against mylaunch | tokens/s | first step cold, s | warm, s "
-        "| peak MiB | graphs | breaks |\n" + "|---" * 9 + "|"
+        "| peak MiB | sent MiB | last loss | graphs | breaks |\n" + "|---" * 11 + "|"
     )
     for name, runs in rounds.items():
         steady = [seconds for run in runs for seconds in run["steady"]]
@@ -109,38 +152,43 @@ def print_table(rounds: dict[str, list[dict[str, Any]]], tokens: int) -> None:
             f"{runs[0]['first']:.1f}",
             f"{runs[1]['first']:.1f}" if runs[1:] else "",
             f"{max(run['peak_bytes'] for run in runs) / 2**20:.0f}",
+            runs[0]["sent_bytes"] >> 20,
+            f"{runs[0]['losses'][-1]:.4f}",
             runs[0]["graphs"],
             runs[0]["breaks"],
         ]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
+def compete(args: argparse.Namespace, workload: str, dtype: str, runs: list[Any]) -> bool:
+    """Print one table. False if a contender failed."""
+    work, rounds, passed = WORKLOADS[workload], Rounds(), True
+    names = [name for name in args.contenders if work.is_fine_tune or name not in FOR_FINE_TUNES]
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(args.rounds):
+            for name in names[:: -1 if number % 2 else 1]:
+                print(f"{workload} {dtype}, round {number + 1}: {name}", file=sys.stderr)
+                if measured := run_once(args, name, workload, dtype, Path(folder), rounds):
+                    rounds.setdefault(name, []).append(measured)
+                    runs.append(
+                        {"workload": workload, "dtype": dtype, "contender": name} | measured
+                    )
+                if args.json:
+                    args.json.write_text(json.dumps(runs))
+                passed &= measured is not None
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    link = f", at {args.link}" if args.link else ""
+    print(f"\n{workload}, {dtype}, {args.ranks} ranks on {device}{link}\n")
+    print_table(rounds, args.ranks * work.micro_batches * work.sequences * work.length)
+    if "mylaunch-half" in rounds:
+        print(f"\nmylaunch-half had a budget of {half(rounds)} MiB.")
+    return passed
+
+
 def main() -> int:
-    args, failed, runs = parse_arguments(), False, []
-    for workload in args.workloads:
-        for dtype in args.dtypes:
-            rounds: dict[str, list[dict[str, Any]]] = {}
-            with tempfile.TemporaryDirectory() as folder:
-                for number in range(args.rounds):
-                    for name in args.contenders[:: -1 if number % 2 else 1]:
-                        print(f"{workload} {dtype}, round {number + 1}: {name}", file=sys.stderr)
-                        if measured := run_once(args, name, workload, dtype, Path(folder)):
-                            rounds.setdefault(name, []).append(measured)
-                            runs.append(
-                                {
-                                    "workload": workload,
-                                    "dtype": dtype,
-                                    "contender": name,
-                                    **measured,
-                                }
-                            )
-                        if args.json:
-                            args.json.write_text(json.dumps(runs))
-                        failed |= measured is None
-            device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-            print(f"\n{workload}, {dtype}, {args.ranks} ranks on {device}\n")
-            print_table(rounds, args.ranks * BATCH * WORKLOADS[workload].length)
-    return int(failed)
+    args, runs = parse_arguments(), list[Any]()
+    results = [compete(args, work, dtype, runs) for work in args.workloads for dtype in args.dtypes]
+    return int(not all(results))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""The models of the benchmark, with random weights. Each rank gets 2 sequences a step."""
+"""The models of the benchmark, with random weights, and their batches."""
 
 from dataclasses import dataclass
 from typing import Any
 
-BATCH = 2
+import torch
+
+Batch = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -12,12 +14,29 @@ class Workload:
     config: dict[str, Any]
     length: int
     blocks: str
+    sequences: int = 2
+    micro_batches: int = 1
+    # With checkpointing, padding, and labels on the second half of each text only.
+    is_fine_tune: bool = False
 
-    def build(self) -> Any:
+    def batch(self, generator: torch.Generator) -> Batch:
+        ids = torch.randint(2048, (self.sequences, self.length), generator=generator)
+        if not self.is_fine_tune:
+            return {"input_ids": ids, "labels": ids}
+        lengths = torch.randint(self.length // 2, self.length, (len(ids), 1), generator=generator)
+        places = torch.arange(self.length)
+        mask = places < lengths
+        labels = ids.masked_fill(~mask | (places < lengths // 2), -100)
+        return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+    def build(self, checkpointed: bool = True) -> Any:
         import transformers
 
         model_class = getattr(transformers, self.architecture)
-        return model_class._from_config(model_class.config_class(**self.config))
+        model = model_class._from_config(model_class.config_class(**self.config))
+        if self.is_fine_tune and checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model.train()
 
 
 def small_llama(layers: int) -> Workload:
@@ -58,10 +77,12 @@ MINILM_L6 = {
     "attention_probs_dropout_prob": 0.0,
 }
 WORKLOADS = {
+    "finetune": Workload("LlamaForCausalLM", SMOLLM2_135M, 256, "model.layers", 1, 4, True),
     "smollm2": Workload("LlamaForCausalLM", SMOLLM2_135M, 256, "model.layers"),
     "deep": small_llama(60),
     "encoder": Workload("BertForMaskedLM", MINILM_L6, 256, "bert.encoder.layer"),
     "shallow": small_llama(6),
-    # Enough work to keep a GPU busy. The others measure how fast Python can feed it.
+    # These two keep a GPU busy. The others measure how fast Python can feed it.
     "llama1b": Workload("LlamaForCausalLM", LLAMA_3_2_1B, 2048, "model.layers"),
+    "finetune1b": Workload("LlamaForCausalLM", LLAMA_3_2_1B, 2048, "model.layers", 2, 4, True),
 }

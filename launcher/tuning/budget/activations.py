@@ -1,0 +1,211 @@
+"""Keep the activations of a block that the script checkpoints, so that it needs no recompute.
+
+transformers checkpoints inside a block's forward, and a script round its call. Neither can tell:
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/modeling_layers.py
+"""
+
+import contextlib
+import functools
+import itertools
+import statistics
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from ...runs import clock
+from ...runtime.seams import replaces
+from ...runtime.zero import Module, full_shape
+from .forecast import Measurement, Sizes, growth
+from .meter import Meter
+
+# Where transformers keeps a block's checkpoint function.
+FUNCTION = "_gradient_checkpointing_func"
+CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug")
+CHECKPOINT_OPTIONS += ("context_fn", "early_stop")  # type: ignore[assignment]
+
+_of_block: "weakref.WeakKeyDictionary[Module, weakref.ref[Activations]]"
+_of_block = weakref.WeakKeyDictionary()
+
+
+class Activations:
+    def __init__(self, kinds: dict[Module, Hashable], meter: Meter) -> None:
+        # A recompute updates running statistics a second time, so skipping it would change them.
+        self.kinds = {block: kind for block, kind in kinds.items() if not _has_statistics(block)}
+        self.meter = meter
+        # The checkpointed blocks, the last first: its activations are freed soonest.
+        self.blocks: list[Module] = []
+        self.kept: set[Module] = set()
+        # For each kind of block: the bytes that one keeps, and the inputs that it kept them for.
+        self.counted: dict[Hashable, tuple[int, Sizes]] = {}
+        # The seconds lost for each byte that is gathered, and the seconds of a block's forward.
+        self.transfer = self.forward_seconds = 0.0
+        self.is_measuring = False
+        self.in_use_at: dict[Module, int] = {}
+        self._marks: list[Any] = []
+        self._to_count: set[Hashable] = set()
+        self._saved: Counter[Module] = Counter()
+        self._open: dict[Module, contextlib.ExitStack] = {}
+        _of_block.update(dict.fromkeys(self.kinds, weakref.ref(self)))
+
+    def look_for_checkpoints(self) -> None:
+        """A script may turn checkpointing on at any time."""
+        for block in self.kinds:
+            is_on = vars(block).get("gradient_checkpointing") and block.training
+            if is_on and _is_torchs(vars(block).get(FUNCTION)):
+                self.offer(block)
+
+    def offer(self, block: Module) -> None:
+        if _enter not in block._forward_pre_hooks.values():
+            block.register_forward_pre_hook(_enter)
+            block.register_forward_hook(_leave, prepend=True, always_call=True)
+        if block not in self.blocks:
+            self.blocks = [b for b in reversed(self.kinds) if b is block or b in self.blocks]
+
+    def prices(self, sizes: Sizes, frugal: Measurement) -> list[float]:
+        """A recompute holds a block's activations too, so a frugal peak bounds those not counted."""
+        scale = max(growth(sizes, frugal.sizes), 1)
+        counted = {kind: n * _scale(sizes, then) for kind, (n, then) in self.counted.items()}
+        return [
+            min(
+                counted.get(self.kinds[block], float("inf")),
+                max(frugal.above_block.get(block, frugal.transient), 1) * scale,
+            )
+            for block in self.blocks
+        ]
+
+    def keep(self, count: int, sizes: Sizes) -> None:
+        self.kept = set(self.blocks[:count])
+        exact = {kind for kind, (_, then) in self.counted.items() if growth(sizes, then) <= 1}
+        self._to_count = {self.kinds[block] for block in self.kept} - exact
+
+    def begin(self, *, measuring: bool) -> None:
+        self.is_measuring, self.in_use_at, self._marks = measuring, {}, []
+        self._saved.clear()
+
+    def end(self, sizes: Sizes) -> None:
+        for block, saved in reversed(self._saved.most_common()):
+            self.counted[self.kinds[block]] = saved, sizes
+        if len(self._marks) >= 4:
+            spans = [clock.between(*pair) for pair in itertools.pairwise(self._marks)]
+            weights = self.blocks[0].parameters()
+            size = sum(torch.Size(full_shape(w)).numel() * w.element_size() for w in weights)
+            self.forward_seconds = statistics.median(spans[::2])
+            self.transfer = statistics.median(spans[1::2]) / size
+        self.begin(measuring=False)
+
+    @property
+    def recompute(self) -> float:
+        """The seconds lost for each byte that is not kept. One block must be tried to know."""
+        counts = [count for count, _ in self.counted.values()]
+        return self.forward_seconds / max(max(counts), 1) if counts else float("inf")
+
+    def enter(self, block: Module, args: Any) -> None:
+        stack = self._open[block] = contextlib.ExitStack()
+        if self.is_measuring:
+            self.in_use_at[block] = self.meter.in_use()
+            self._marks.append(clock.mark())
+            stack.callback(lambda: self._marks.append(clock.mark()))
+        if block in self.kept:
+            stack.enter_context(_without_checkpoint(block, args))
+            # The partitioner then keeps the results of matrix products, and recomputes the rest.
+            stack.enter_context(torch._functorch.config.patch(aggressive_recomputation=True))
+            if self.kinds[block] in self._to_count:
+                stack.enter_context(self._counting(block))
+
+    def leave(self, block: Module) -> None:
+        if stack := self._open.pop(block, None):
+            stack.close()
+
+    def _counting(self, block: Module) -> Any:
+        seen: set[int] = set()
+
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, torch.nn.Parameter):
+                return tensor  # the very object: ZeRO-3 gives it new memory for the backward
+            is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+            storage = tensor.untyped_storage() if is_dense else None
+            if storage is not None and storage.data_ptr() not in seen:
+                seen.add(storage.data_ptr())
+                self._saved[block] += storage.nbytes()
+            return tensor.detach()
+
+        return torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
+
+
+def _scale(sizes: Sizes, then: Sizes) -> float:
+    """Forwards that need no gradient keep nothing, so only inputs that both have count."""
+    return growth({key: size for key, size in sizes.items() if key in then}, then)
+
+
+def _has_statistics(block: Module) -> bool:
+    return any(getattr(part, "track_running_stats", False) for part in block.modules())
+
+
+def _is_torchs(function: Any) -> bool:
+    return getattr(function, "func", function) is torch.utils.checkpoint.checkpoint
+
+
+def _changes_nothing(options: dict[str, Any], args: Any) -> bool:
+    """A reentrant checkpoint gives no gradients unless an input needs one."""
+    needs_one = any(torch.is_tensor(arg) and arg.requires_grad for arg in args)
+    return needs_one or options.get("use_reentrant") is False
+
+
+def _just_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_checkpoint(block: Module, args: Any) -> Iterator[None]:
+    function = vars(block).get(FUNCTION)
+    if not (_is_torchs(function) and _changes_nothing(getattr(function, "keywords", {}), args)):
+        yield
+        return
+    vars(block)[FUNCTION] = _just_call
+    try:
+        yield
+    finally:
+        vars(block)[FUNCTION] = function
+
+
+def _in_a_training_forward(block: Any) -> Activations | None:
+    is_recompute = torch._C._current_graph_task_id() != -1
+    if is_recompute or not torch.is_grad_enabled() or not isinstance(block, Module):
+        return None
+    return _of_block[block]() if block in _of_block else None
+
+
+@torch._disable_dynamo
+def _enter(block: Module, args: Any) -> None:
+    if activations := _in_a_training_forward(block):
+        activations.enter(block, args)
+
+
+@torch._disable_dynamo
+def _leave(block: Module, args: Any, output: Any) -> None:
+    if activations := _in_a_training_forward(block):
+        activations.leave(block)
+
+
+@replaces("torch.utils.checkpoint", "checkpoint", "function", optional=True)
+def skip_for_a_kept_block(checkpoint: Any) -> Any:
+    """`compile.checkpointing` says why the function stays the same object."""
+    upstream = checkpoint.__wrapped__
+    inner = vars(upstream).get("__dynamo_disable") or torch._disable_dynamo(upstream)
+
+    def eager_checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+        called = function.func if isinstance(function, functools.partial) else function
+        block = getattr(called, "__self__", called)
+        activations = _in_a_training_forward(block)
+        if activations and _changes_nothing(kwargs, args):
+            activations.offer(block)
+            if block in activations.kept:
+                own = {name: v for name, v in kwargs.items() if name not in CHECKPOINT_OPTIONS}
+                return function(*args, **own)
+        return inner(function, *args, **kwargs)
+
+    vars(upstream)["__dynamo_disable"] = torch._disable_dynamo(eager_checkpoint)
+    return checkpoint

@@ -1,0 +1,82 @@
+"""This rank's memory, on a GPU or on the host."""
+
+import resource
+
+import psutil
+import torch
+
+from ...runs import recorder
+from ...runtime import host_memory
+from .. import allocator
+
+
+class GpuMeter:
+    def __init__(self) -> None:
+        """A collective: ranks may share a device, and each sees it under a number of its own."""
+        own = str(torch.cuda.get_device_properties().uuid)
+        devices = [own] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(devices, own)
+        self._sharing = devices.count(own)
+
+    def in_use(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def footprint(self) -> int:
+        return torch.cuda.memory_reserved()
+
+    def capacity(self) -> int:
+        """The most that this rank could have, beside what others have taken."""
+        allowed = torch.cuda.get_per_process_memory_fraction()
+        free, total = torch.cuda.mem_get_info()
+        return min(self.footprint() + free // self._sharing, int(total * allowed))
+
+    def shrink(self) -> None:
+        torch.cuda.empty_cache()
+
+    def watch_peak(self) -> None:
+        recorder.note_peak()
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+
+class HostMeter:
+    """Figures are resident sizes. malloc keeps freed memory, so its own count gives what is used."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._outside_the_heap = 0
+
+    def in_use(self) -> int:
+        if not allocator.keeps_freed_memory:
+            return self.footprint()
+        return self._outside_the_heap + _heap()
+
+    def footprint(self) -> int:
+        return self._process.memory_info().rss
+
+    def capacity(self) -> int:
+        return self.footprint() + host_memory.available() // host_memory.ranks_on_node()
+
+    def shrink(self) -> None:
+        if allocator.keeps_freed_memory:
+            psutil.heap_trim()
+            self._outside_the_heap = self.footprint() - _heap()
+
+    def watch_peak(self) -> None:
+        self.shrink()
+
+    def peak(self) -> int:
+        """While freed memory is kept, the resident size is its own peak since the last trim."""
+        if allocator.keeps_freed_memory:
+            return self.footprint()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _heap() -> int:
+    heap = psutil.heap_info()
+    return heap.heap_used + heap.mmap_used
+
+
+Meter = GpuMeter | HostMeter

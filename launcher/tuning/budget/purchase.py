@@ -1,0 +1,52 @@
+"""What to buy with a number of spare bytes."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Purchase(NamedTuple):
+    """How many of each are bought, from the start of its list."""
+
+    weights: int = 0
+    gradients: int = 0
+    activations: int = 0
+
+
+class Prices(NamedTuple):
+    """The bytes that each thing on offer takes."""
+
+    weights: Sequence[float]
+    gradients: Sequence[float]
+    activations: Sequence[float]
+
+    def of(self, purchase: Purchase) -> list[float]:
+        return [sum(prices[:count]) for prices, count in zip(self, purchase, strict=True)]
+
+    @property
+    def everything(self) -> Purchase:
+        return Purchase(*map(len, self))
+
+
+def choose(room: float, prices: Prices, order: Sequence[str]) -> Purchase:
+    """`order` names the kinds, the one that saves most time for a byte first."""
+    counts = {}
+    for kind in order:
+        totals = list(itertools.accumulate(getattr(prices, kind)))
+        counts[kind] = count = bisect.bisect_right(totals, room)
+        room -= totals[count - 1] if count else 0
+    return Purchase(**counts)
+
+
+def best_first(transfer: float, recompute: float, micro_batches: int, gathers: int) -> list[str]:
+    """`transfer` is the seconds lost for a byte that is sent, `recompute` for one not kept.
+
+    `gathers` is how often a micro-batch gathers a weight when none is kept.
+    """
+    saved = {
+        "activations": recompute * micro_batches,
+        "weights": transfer * (gathers * micro_batches - 1),
+        "gradients": transfer * (micro_batches - 1),
+    }
+    return sorted(saved, key=lambda kind: -saved[kind])

@@ -1,0 +1,221 @@
+"""One engine's budget: measure, agree with the other ranks, spend, and give back."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ... import console
+from ...runs import clock, compiles, recorder
+from ...runs.records import Budget, Spent
+from ...runtime import ranks
+from ...runtime.zero import Module
+from .. import head
+from . import weights
+from .activations import Activations
+from .forecast import Forecast, Measurement, Sizes, growth, sizes_of
+from .gradients import Gradients
+from .meter import GpuMeter, HostMeter
+from .purchase import Prices, Purchase, best_first, choose
+
+# Of what the device or the node could give. The rest is for libraries and for other processes.
+SAFE_SHARE = 0.9
+# Of the limit, and of what is bought: both allocators lose some memory between their blocks.
+MARGIN, OVERHEAD = 0.02, 0.1
+# A measurement that may be too high is made again, so many times at most.
+MOST_REPEATS = 3
+# A micro-batch with more forwards than this has an evaluation or `generate` in it.
+MOST_FORWARDS = 8
+# If the memory in use at the start of a step grows by this share, a model has been added.
+NEW_TENANT = 0.1
+LIMIT_SECONDS = 1
+
+
+@dataclass
+class MicroBatch:
+    """From a forward that needs gradients to the next such after a backward, or to the step."""
+
+    base: int
+    compile_seconds: float
+    sizes: Sizes = field(default_factory=dict)
+    forwards: Counter[Hashable] = field(default_factory=Counter)
+    is_measured: bool = False
+    had_backward: bool = False
+
+
+class Spender:
+    def __init__(self, engine: Any, kinds: dict[Module, Hashable], budget: int | None) -> None:
+        """`kinds` gives each block's kind. A `budget` of None is `auto`."""
+        self.budget, self.device = budget, engine.device
+        self.meter = HostMeter() if ranks.on_cpu() else GpuMeter()
+        self.micro_batches = engine.gradient_accumulation_steps()
+        self.activations = Activations(kinds, self.meter)
+        self.weights = self.gradients = None
+        # Below stage 3 a recompute changes no collective, so each rank chooses for itself.
+        self.votes = engine.zero_optimization_partition_weights() and ranks.world_size() > 1
+        if self.votes:
+            units = weights.units(engine.module, kinds)
+            self.weights = weights.Weights(engine, units, self.micro_batches)
+            self.gradients = Gradients(engine, units, self.micro_batches)
+        self.purchase = Purchase()
+        self.current: MicroBatch | None = None
+        self.has_stepped = self.has_warned = self.must_measure = self._has_spent = False
+        self.measure_anew()
+        self.limit, self._limit_at, self._overrun, self._base = 0, 0.0, 0, 0
+        self._order = best_first(1, float("inf"), self.micro_batches, 2)
+
+    def forward(self, model: Module, inputs: Any, *, trains: bool) -> None:
+        """Before a forward of any model, which all ranks make."""
+        begins = trains and (self.current is None or self.current.had_backward)
+        if begins:
+            self._end_micro_batch()
+            self.activations.look_for_checkpoints()
+        if not (self._has_offers() or self.to_measure):
+            return
+        if begins:
+            self.current = self._begin_micro_batch()
+        batch = self.current
+        if batch is None:
+            return
+        caller = id(model), torch.is_grad_enabled()
+        batch.forwards[caller] += 1
+        if batch.forwards.total() <= MOST_FORWARDS:
+            batch.sizes |= sizes_of(inputs, (caller, batch.forwards[caller]))
+        if begins or any(self.purchase):
+            self._decide(batch, begins=begins)
+
+    def backward(self) -> None:
+        if self.current:
+            self.current.had_backward = True
+
+    def give_back(self) -> None:
+        """A collective, if gradients are held."""
+        self._end_micro_batch()
+        self._spend(Purchase(), {})
+
+    def stepped(self, *, skipped: bool) -> None:
+        """The optimizer's state exists only after a step that did not overflow."""
+        self.has_stepped |= not skipped
+        if self._has_spent and (overrun := self.meter.footprint() - self.limit) > 0:
+            self._overrun += overrun
+            self.meter.shrink()
+        self._has_spent = False
+
+    def measure_anew(self) -> None:
+        """Two micro-batches, so that one has the script's work between two in it."""
+        self.forecast, self.to_measure = Forecast(), min(self.micro_batches, 2)
+        self._repeats = 0
+
+    def _has_offers(self) -> bool:
+        offers = (kind.units for kind in (self.weights, self.gradients) if kind)
+        return bool(self.activations.blocks) or any(offers)
+
+    def _begin_micro_batch(self) -> MicroBatch:
+        held = sum(kind.held_bytes() for kind in (self.weights, self.gradients) if kind)
+        base = self.meter.in_use() - held
+        if not held and self.has_stepped:
+            if self._base and base > self._base * (1 + NEW_TENANT):
+                self.measure_anew()
+            self._base = base
+        if time.monotonic() > self._limit_at + LIMIT_SECONDS:
+            safe = int(self.meter.capacity() * SAFE_SHARE)
+            self.limit, self._limit_at = min(self.budget or safe, safe), time.monotonic()
+        self.activations.begin(measuring=False)
+        return MicroBatch(max(base, self._base), compiles.seconds())
+
+    def _decide(self, batch: MicroBatch, *, begins: bool) -> None:
+        frugal = self.forecast.nearest(batch.sizes)
+        is_unknown = frugal is None or batch.forwards.total() > MOST_FORWARDS
+        prices = Prices(
+            *(kind.prices if kind else [] for kind in (self.weights, self.gradients)),
+            self.activations.prices(batch.sizes, frugal) if frugal else [],
+        )
+        wanted, measure = Purchase(), bool(self.to_measure or self.must_measure or is_unknown)
+        if frugal and self.has_stepped and not measure:
+            need = batch.base + frugal.need(batch.sizes)
+            room = self.limit * (1 - MARGIN) - self._overrun - need
+            room -= head.reserve() * max(growth(batch.sizes, frugal.sizes), 1)
+            wanted = choose(room / (1 + OVERHEAD), prices, self._order)
+            # The bound for a larger batch is far too high. Unless all fits, find out the truth.
+            if growth(batch.sizes, frugal.sizes) > 1 and wanted != prices.everything:
+                wanted, measure = Purchase(), True
+        if not begins:
+            wanted = Purchase(*map(min, wanted, self.purchase))
+            self.must_measure |= measure and torch.is_grad_enabled()
+        self._spend(self._agree(wanted) if self._has_offers() else wanted, batch.sizes)
+        if begins and measure:
+            self.meter.watch_peak()
+            batch.is_measured, batch.base = True, self.meter.in_use()
+            self.activations.begin(measuring=True)
+        if begins:
+            self._record(prices, int(batch.base + frugal.transient) if frugal else 0)
+
+    def _agree(self, wanted: Purchase) -> Purchase:
+        """The least of each kind fits on every rank. The fastest transfer has no waiting in it."""
+        own = [*wanted, self.activations.transfer, self.activations.recompute]
+        if self.votes:
+            with clock.phase(clock.WAITING):
+                least = torch.tensor(own, dtype=torch.float32, device=self.device)
+                torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+                own = least.tolist()
+        gathers = self.weights.gathers if self.weights else 1
+        self._order = best_first(own[3], own[4], self.micro_batches, gathers)
+        return Purchase(*map(int, own[:3]))
+
+    def _spend(self, purchase: Purchase, sizes: Sizes) -> None:
+        self.purchase = purchase
+        self._has_spent |= any(purchase)
+        self.activations.keep(purchase.activations, sizes)
+        if self.weights and self.gradients:
+            self.weights.keep(purchase.weights)
+            self.gradients.keep(purchase.gradients)
+
+    def _end_micro_batch(self) -> None:
+        batch, self.current = self.current, None
+        if batch is None:
+            return
+        compiled = compiles.seconds() != batch.compile_seconds
+        if batch.is_measured and batch.had_backward and batch.forwards.total() <= MOST_FORWARDS:
+            self._learn(batch, is_exact=not compiled)
+        elif compiled and ranks.on_cpu():
+            self.meter.shrink()  # the compiler's own objects are not on the heap
+        self.activations.end(batch.sizes)
+
+    def _learn(self, batch: MicroBatch, *, is_exact: bool) -> None:
+        peak = seen = self.meter.peak()
+        if self.weights and not self.weights.coordinator.is_complete_trace():
+            peak, is_exact = peak + self.weights.reused_bytes, False
+        above = {block: seen - used for block, used in self.activations.in_use_at.items()}
+        self.forecast.add(Measurement(batch.sizes, batch.base, peak - batch.base, is_exact, above))
+        self._repeats += not is_exact
+        self.must_measure = False
+        if self.to_measure and (is_exact or self._repeats > MOST_REPEATS):
+            self.to_measure -= 1
+        self._warn_if_over(seen)
+
+    def _warn_if_over(self, need: int) -> None:
+        if self.budget and need > self.budget and not self.has_warned:
+            self.has_warned = True
+            if ranks.is_first_to("exceed the budget"):
+                console.say(
+                    f"warning: memory_budget is {self.budget >> 20} MiB, but rank {ranks.rank()} "
+                    f"needs {need >> 20} MiB with nothing spent. The job goes on frugally. To use "
+                    "less, take smaller micro-batches, checkpoint activations or offload."
+                )
+
+    def _record(self, prices: Prices, need: int) -> None:
+        kinds = self.weights, self.gradients
+        offered = [
+            *(len(kind.units) if kind else 0 for kind in kinds),
+            len(self.activations.blocks),
+        ]
+        limits = [*(kind and kind.limit for kind in kinds), None]
+        columns = Purchase._fields, self.purchase, offered, prices.of(self.purchase), limits
+        spent = [
+            Spent(kind=kind, count=count, of=total, bytes=int(size), limit=limit)
+            for kind, count, total, size, limit in zip(*columns, strict=True)
+        ]
+        recorder.record.budget = Budget(limit=self.limit, frugal=need, spent=spent)

@@ -1,0 +1,106 @@
+"""Keep ZeRO-3 weights gathered until the optimizer step.
+
+DeepSpeed's `stage3_max_reuse_distance` looks no further than the end of one backward:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partitioned_param_coordinator.py
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from ...runtime.seams import wraps
+from ...runtime.zero import COORDINATOR, Module, is_gathered, max_live_parameters
+
+CLASS = "PartitionedParameterCoordinator"
+MOST_LIVE = f"_{CLASS}__max_n_available_params"
+Unit = list[Any]
+
+_kept: set[int] = set()
+
+
+def units(model: Module, blocks: Iterable[Module]) -> list[Unit]:
+    """The weights of each block, and then those of each other module."""
+    found, seen = [], set()
+    own = (module.parameters(recurse=False) for module in model.modules())
+    for weights in itertools.chain((block.parameters() for block in blocks), own):
+        unit = [weight for weight in weights if weight not in seen]
+        seen.update(unit)
+        found += [unit] if unit else []
+    return found
+
+
+def elements(unit: Unit) -> int:
+    return sum(weight.ds_numel for weight in unit)
+
+
+def size(unit: Unit) -> int:
+    return sum(weight.ds_numel * weight.element_size() for weight in unit)
+
+
+class Weights:
+    def __init__(self, engine: Any, all_units: list[Unit], micro_batches: int) -> None:
+        config = engine._config.zero_config
+        self.coordinator = engine.optimizer._get_param_coordinator()
+        self.units = [u for unit in all_units if (u := [w for w in unit if not w.ds_persist])]
+        self.are_sharded = bool(self.units)
+        total, typed = sum(map(elements, self.units)), engine.config["zero_optimization"]
+        # What DeepSpeed keeps from the forward to the backward, once it has traced the model.
+        reused = min(total, config.max_reuse_distance)
+        self.reused_bytes = sum(map(size, self.units)) * reused // max(total, 1)
+        self.gathers = 1 if 2 * total <= config.max_reuse_distance else 2
+        self.limit: str | None = None
+        self._most_live = getattr(self.coordinator, MOST_LIVE)
+        self._count = 0
+
+        if micro_batches * self.gathers == 1:
+            self.units = []
+        elif self.gathers == 2 and _is_typed(typed, "max_reuse_distance"):
+            self.units, self.limit = [], "stage3_max_reuse_distance"
+        elif self.coordinator.fast_sharding_for_leaf_module:
+            self.units, self.limit = [], "stage3_module_granularity_threshold"
+        elif any(weight.nvme_swapper for unit in self.units for weight in unit):
+            self.units, self.limit = [], "offload_param"
+        elif _is_typed(typed, "max_live_parameters") and total > max_live_parameters(engine.config):
+            # The module that is running counts too.
+            allowed = max_live_parameters(engine.config) - max(map(elements, self.units))
+            totals = itertools.accumulate(map(elements, self.units))
+            self.units = self.units[: sum(so_far <= allowed for so_far in totals)]
+            self.limit = "stage3_max_live_parameters"
+        self.prices = list(map(size, self.units))
+
+    def held_bytes(self) -> int:
+        pairs = zip(self.units[: self._count], self.prices, strict=False)
+        return sum(price for unit, price in pairs if is_gathered(unit[0]))
+
+    def keep(self, count: int) -> None:
+        if count == self._count:
+            return
+        given_back = [weight for unit in self.units[count : self._count] for weight in unit]
+        self._count = count
+        _kept.clear()
+        _kept.update(weight.ds_id for unit in self.units[:count] for weight in unit)
+        # DeepSpeed stops prefetching at this figure, and would count the kept weights.
+        setattr(
+            self.coordinator, MOST_LIVE, self._most_live + sum(map(elements, self.units[:count]))
+        )
+        for weight in given_back:
+            if is_gathered(weight) and not weight.ds_active_sub_modules:
+                weight.partition()
+
+
+def _is_typed(section: dict[str, Any], name: str) -> bool:
+    return name in section or f"stage3_{name}" in section
+
+
+@wraps(COORDINATOR, f"{CLASS}._{CLASS}__release_param", "param")
+def unless_kept(original: Any, coordinator: Any, param: Any, *args: Any) -> None:
+    if param.ds_id not in _kept:
+        original(coordinator, param, *args)
+
+
+@wraps(COORDINATOR, f"{CLASS}.release_and_reset_all")
+def kept_or_not(original: Any, *args: Any) -> None:
+    kept = set(_kept)
+    _kept.clear()
+    original(*args)
+    _kept.update(kept)

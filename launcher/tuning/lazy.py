@@ -1,0 +1,98 @@
+"""A tensor that is computed only if something looks at its values."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+# What autograd, ZeRO's hooks and a loss function do to logits on their way to the loss.
+STAY_LAZY = {op.default for op in (aten.detach, aten.alias, aten.view, aten._to_copy)}
+NEED_NO_VALUES = {
+    *("detach", "float", "view", "contiguous", "size", "dim", "numel", "stride", "__len__"),
+    *("register_hook", "retain_grad", "requires_grad_", "is_floating_point", "is_contiguous"),
+    *("element_size", "view_as", "__hash__", "__get__", "__set__", "backward", "grad"),
+}
+
+
+class Origin:
+    """What a lazy tensor and all its views and casts come from."""
+
+    def __init__(self, compute: Callable[[], torch.Tensor]) -> None:
+        self.compute: Callable[[], torch.Tensor] | None = compute
+        self.members: list[weakref.ref[Lazy]] = []
+
+    def cross_entropy(self, logits: "Lazy", *args: Any, **kwargs: Any) -> torch.Tensor | None:
+        """A result that needs no values, if there is a way."""
+        return None
+
+    def read(self) -> None:
+        """All members at once, or a later cast would see an earlier write."""
+        if compute := self.compute:
+            self.compute = None
+            with torch.no_grad(), torch.inference_mode(False):
+                first = compute()
+                for member in filter(lambda m: m is not None, (ref() for ref in self.members)):
+                    member.values_ = member.derive(first)  # type: ignore[union-attr]
+
+
+class Lazy(torch.Tensor):
+    origin: Origin
+    derive: Callable[[torch.Tensor], torch.Tensor]
+    values_: torch.Tensor
+
+    @staticmethod
+    def make(origin: Origin, like: torch.Tensor, device: Any, derive: Any = lambda t: t) -> "Lazy":
+        lazy = torch.Tensor._make_wrapper_subclass(
+            Lazy, like.shape, dtype=like.dtype, device=device
+        )
+        lazy.origin, lazy.derive = origin, derive
+        origin.members.append(weakref.ref(lazy))
+        return lazy
+
+    @property
+    def is_unread(self) -> bool:
+        return self.origin.compute is not None
+
+    def computed(self) -> torch.Tensor:
+        self.origin.read()
+        return self.values_
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            is_loss = function is torch.nn.functional.cross_entropy and isinstance(args[0], Lazy)
+            if is_loss and (loss := args[0].origin.cross_entropy(*args, **kwargs)) is not None:
+                return loss
+            writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+            if not (name in NEED_NO_VALUES or writes):
+                # Some calls, such as `numpy` and `data_ptr`, never come to the dispatcher.
+                args, kwargs = tree_map_only(Lazy, _Plain.apply, (args, kwargs))
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0]
+        stays = operator in STAY_LAZY and kwargs.get("device") in (None, first.device)
+        if stays and first.is_unread:
+            meta = torch.ones(first.shape, dtype=first.dtype, device="meta")
+            like = operator(meta, *args[1:], **{k: v for k, v in kwargs.items() if k != "device"})
+            earlier, rest = first.derive, args[1:]
+            return Lazy.make(
+                first.origin, like, first.device, lambda t: operator(earlier(t), *rest, **kwargs)
+            )
+        args, kwargs = tree_map_only(Lazy, Lazy.computed, (args, kwargs))
+        return operator(*args, **kwargs)
+
+
+class _Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lazy: Lazy) -> torch.Tensor:
+        return lazy.computed().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
