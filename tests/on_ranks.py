@@ -86,7 +86,9 @@ def _launch_batch(session, count):
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTEST_ADDOPTS": None}
     # The other cores are in use, and a failed check in a threaded Inductor kernel aborts the rank.
     env["OMP_NUM_THREADS"] = 1
-    command = [folder, {"dynamo": {"backend": "no"}}, "pytest", *options, *ids]
+    # The budget's patches are applied only if the job starts with one. A test's own config decides.
+    config = {"dynamo": {"backend": "no"}, "memory_budget": "auto"}
+    command = [folder, config, "pytest", *options, *ids]
     return _launcher(session.config)(*command, ranks=count, env=env, timeout=BATCH_SECONDS)
 
 

@@ -151,7 +151,7 @@ class _Loss(torch.autograd.Function):
         labelled = (target != ignored).nonzero().view(-1)
         total, ctx.of_inputs = _in_chunks(origin.inputs, origin.wanted, labelled, target[labelled])
         ctx.count, ctx.divisor = len(labelled), len(labelled) if reduction == "mean" else 1
-        ctx.like, ctx.options = logits.new_empty(logits.shape, device="meta"), (ignored, reduction)
+        ctx.like, ctx.options = logits.on_meta(), (ignored, reduction)
         ctx.save_for_backward(target, *origin.inputs)
         return (total / ctx.divisor).to(logits.dtype)
 
@@ -179,10 +179,9 @@ def _in_chunks(inputs: list[Any], wanted: list[bool], labelled: Any, labels: Any
     """The sum of the labelled rows' losses, and its gradient for each input that wants one."""
     hidden, weight, bias = inputs
     rows = hidden.reshape(-1, hidden.shape[-1])
-    of_rows, of_weight, of_bias = (
-        tensor.new_zeros(tensor.shape) if wants else None
-        for tensor, wants in zip((rows, weight, bias), wanted, strict=True)
-    )
+    of_rows = rows.new_zeros(rows.shape) if wanted[0] else None
+    of_weight = None
+    of_bias = bias.new_zeros(bias.shape) if wanted[2] else None
     total = rows.new_zeros((), dtype=torch.promote_types(rows.dtype, torch.float32))
     length = max(FEWEST_ROWS, -(-len(rows) // MOST_CHUNKS))
     for numbers, targets in zip(labelled.split(length), labels.split(length), strict=True):
@@ -194,8 +193,8 @@ def _in_chunks(inputs: list[Any], wanted: list[bool], labelled: Any, labels: Any
         scores = scores.to(weight.dtype)
         if of_rows is not None:
             of_rows[numbers] = scores @ weight
-        if of_weight is not None:
-            of_weight.addmm_(scores.T, chunk)
+        if wanted[1]:
+            of_weight = scores.T @ chunk if of_weight is None else of_weight.addmm_(scores.T, chunk)
         if of_bias is not None:
             of_bias += scores.sum(0)
     return total, [None if of_rows is None else of_rows.view(hidden.shape), of_weight, of_bias]

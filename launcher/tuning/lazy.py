@@ -56,6 +56,9 @@ class Lazy(torch.Tensor):
     def is_unread(self) -> bool:
         return self.origin.compute is not None
 
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
+
     def computed(self) -> torch.Tensor:
         self.origin.read()
         return self.values_
@@ -78,8 +81,8 @@ class Lazy(torch.Tensor):
         kwargs, first = kwargs or {}, args[0]
         stays = operator in STAY_LAZY and kwargs.get("device") in (None, first.device)
         if stays and first.is_unread:
-            meta = torch.ones(first.shape, dtype=first.dtype, device="meta")
-            like = operator(meta, *args[1:], **{k: v for k, v in kwargs.items() if k != "device"})
+            options = {name: value for name, value in kwargs.items() if name != "device"}
+            like = operator(first.on_meta(), *args[1:], **options)
             earlier, rest = first.derive, args[1:]
             return Lazy.make(
                 first.origin, like, first.device, lambda t: operator(earlier(t), *rest, **kwargs)

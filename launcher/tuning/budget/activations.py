@@ -25,6 +25,12 @@ from .meter import Meter
 FUNCTION = "_gradient_checkpointing_func"
 CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug")
 CHECKPOINT_OPTIONS += ("context_fn", "early_stop")  # type: ignore[assignment]
+# A compiled backward then recomputes all pointwise results. A lower `activation_memory_budget`
+# or `aggressive_recomputation` would also repeat attention kernels that torch does not know.
+RECOMPUTE_WHAT_IS_CHEAP = {
+    f"ban_recompute_{case}": False
+    for case in ("used_far_apart", "long_fusible_chains", "materialized_backward")
+}
 
 _of_block: "weakref.WeakKeyDictionary[Module, weakref.ref[Activations]]"
 _of_block = weakref.WeakKeyDictionary()
@@ -110,8 +116,7 @@ class Activations:
             stack.callback(lambda: self._marks.append(clock.mark()))
         if block in self.kept:
             stack.enter_context(_without_checkpoint(block, args))
-            # The partitioner then keeps the results of matrix products, and recomputes the rest.
-            stack.enter_context(torch._functorch.config.patch(aggressive_recomputation=True))
+            stack.enter_context(torch._functorch.config.patch(RECOMPUTE_WHAT_IS_CHEAP))
             if self.kinds[block] in self._to_count:
                 stack.enter_context(self._counting(block))
 
