@@ -122,7 +122,10 @@ class Spender:
             self._base = base
         if time.monotonic() > self._limit_at + LIMIT_SECONDS:
             safe = int(self.meter.capacity() * SAFE_SHARE)
-            self.limit, self._limit_at = min(self.budget or safe, safe), time.monotonic()
+            earlier, self.limit = self.limit, min(self.budget or safe, safe)
+            self._limit_at = time.monotonic()
+            if self.limit < min(earlier, self.meter.footprint()) * (1 - MARGIN):
+                self.meter.shrink()  # another process has taken memory that we had counted on
         self.activations.begin(measuring=False)
         return MicroBatch(max(base, self._base), compiles.seconds())
 
