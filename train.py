@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, Lla
 WARMUP_STEPS = 10
 EVAL_SEQUENCES = 32
 # A checkpoint continues only a run that had the same values of these.
-IDENTITY = ("model", "data", "batch_size", "length", "seed")
+IDENTITY = ("model", "data", "length", "seed")
 
 
 def positive(text: str) -> int:
@@ -102,11 +102,13 @@ def checkpoints(output: Path) -> dict[int, Path]:
     return {n: output / f"checkpoint-{n}" for n in sorted(int(s) for s in steps if s.isdecimal())}
 
 
-def identity(accelerator: Accelerator, args: argparse.Namespace) -> dict[str, Any]:
-    return {"ranks": accelerator.num_processes} | {name: getattr(args, name) for name in IDENTITY}
+def identity(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in IDENTITY}
 
 
-def save_checkpoint(accelerator: Accelerator, args: argparse.Namespace, step: int) -> None:
+def save_checkpoint(
+    accelerator: Accelerator, args: argparse.Namespace, step: int, seen: int
+) -> None:
     draft = args.output / "unfinished-checkpoint"
     if accelerator.is_main_process:
         shutil.rmtree(draft, ignore_errors=True)
@@ -114,7 +116,8 @@ def save_checkpoint(accelerator: Accelerator, args: argparse.Namespace, step: in
     accelerator.save_state(draft)
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
-        (draft / "run.json").write_text(json.dumps({"format": 1, **identity(accelerator, args)}))
+        sizes = {"ranks": accelerator.num_processes, "batch_size": args.batch_size, "seen": seen}
+        (draft / "run.json").write_text(json.dumps({"format": 1, **sizes, **identity(args)}))
         draft.rename(args.output / f"checkpoint-{step}")
         for old in list(checkpoints(args.output).values())[:-2]:
             shutil.rmtree(old)
@@ -122,17 +125,20 @@ def save_checkpoint(accelerator: Accelerator, args: argparse.Namespace, step: in
     show(accelerator, f"saved {args.output / f'checkpoint-{step}'}")
 
 
-def last_step(accelerator: Accelerator, args: argparse.Namespace) -> int:
-    step = max(checkpoints(args.output), default=0)
+def progress(accelerator: Accelerator, args: argparse.Namespace) -> tuple[int, int]:
+    """The steps so far, and the sequences that they took, on whatever number of ranks."""
+    step, seen = max(checkpoints(args.output), default=0), 0
     if step:
         saved = json.loads((checkpoints(args.output)[step] / "run.json").read_text())
-        for name, value in identity(accelerator, args).items():
+        for name, value in identity(args).items():
             if saved[name] != value:
                 sys.exit(
                     f"{args.output} holds a run whose {name} was {saved[name]}, not {value}. "
                     "Choose another --output."
                 )
-    return step
+        per_step = saved["batch_size"] * saved["ranks"] * accelerator.gradient_accumulation_steps
+        seen = saved.get("seen", step * per_step)
+    return step, seen
 
 
 @torch.no_grad()
@@ -154,11 +160,11 @@ def main() -> None:
 
     accelerator = Accelerator()
     set_seed(args.seed)
-    step = last_step(accelerator, args)
+    step, seen = progress(accelerator, args)
     model, tokenizer = load_model(args.model)
     train_set, eval_set = load_sequences(args, tokenizer)
     per_step = args.batch_size * accelerator.num_processes * accelerator.gradient_accumulation_steps
-    remaining = in_training_order(train_set, step * per_step, args.steps * per_step, args.seed)
+    remaining = in_training_order(train_set, seen, seen + (args.steps - step) * per_step, args.seed)
     # With generators of their own, the loaders leave dropout's random numbers alone.
     model, optimizer, train_loader, eval_loader = accelerator.prepare(
         model,
@@ -181,13 +187,13 @@ def main() -> None:
             optimizer.zero_grad()
         if not accelerator.sync_gradients:
             continue
-        step += 1
+        step, seen = step + 1, seen + per_step
         # The signal reaches the ranks at different moments, so they decide together.
         mine = torch.tensor([[loss.item(), stop_signal[-1]]], device=accelerator.device)
         losses, signals = accelerator.gather(mine).T
         show(accelerator, f"step {step} loss {losses.mean():.6f} ({step / args.steps:.0%})")
         if signals.any() or step % args.save_every == 0:
-            save_checkpoint(accelerator, args, step)
+            save_checkpoint(accelerator, args, step, seen)
         if signals.any():
             sys.exit(128 + int(signals.max()))
 

@@ -199,7 +199,10 @@ def _compare_with_other_ranks(config: dict[str, Any], resolved: Resolved) -> Non
     facts = {"deepspeed": shared, "dynamo": resolved.dynamo}
     prefix = f"mylaunch/engine/{next(_engine_numbers)}"
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    timeout = session.current().plan.config.launch.timeout
+    # Supervision can tell a rank that is at work from one that will never come.
+    current = session.current()
+    own = max(current.plan.config.launch.timeout, ranks.asked_timeout)
+    timeout = ranks.NEVER.total_seconds() if current.supervised else own
     rank, count = dist.get_rank(), dist.get_world_size()
     agree(store, rank, count, socket.gethostname(), facts, timeout, noun="rank")
 

@@ -77,10 +77,15 @@ PATCHES: dict[str, list[Condition]] = {
     "paths.check": [],
     "runs.phases": [],
     "weights.replicas": [],
+    "weights.checkpoints": [],
+    "weights.resharding": [],
+    "weights.schedules": [],
     "weights.frozen": [],
-    # After those two: it checks that all ranks have come, before either uses a collective.
+    # After those: it checks that all ranks have come, before any of them uses a collective.
     "weights.saving": [],
     "weights.state_dicts": [],
+    "weights.pretrained": [],
+    "weights.preemption": [],
     "weights.placeholders": [],
     "weights.big_modeling": [],
     "weights.write_log": [],

@@ -1,9 +1,11 @@
 """This process among the job's ranks, and messages that the job should print once."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import NoReturn
 
 from .. import console
@@ -11,6 +13,24 @@ from ..errors import MylaunchError
 
 # Supervision sets it. It tells the agent why this rank ends, and says whether that has worked.
 report_failure: Callable[[MylaunchError], bool] | None = None
+# About as long as fits in the 32-bit milliseconds that poll() takes.
+NEVER = timedelta(days=24)
+# The longest time-out that the script has asked for, in seconds.
+asked_timeout = 0.0
+# Supervision sets it: for how many seconds this rank has been in one wait for others.
+waited = 0.0
+current_wait: object = None
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a wait for other ranks that is no collective, so that supervision sees it."""
+    global current_wait
+    outer, current_wait = current_wait, object()
+    try:
+        yield
+    finally:
+        current_wait = outer
 
 
 def rank() -> int:

@@ -83,11 +83,10 @@ class Agent:
             "MYLAUNCH_ATTEMPT": str(self._attempt),
             JOB_VARIABLE: job_path,
         }
-        interval = min(max(self.launch.timeout / 10, 0.1), 1)
         started = []
         for local_rank, number in enumerate(numbers):
             folder = run.rank_dir(number, self._attempt)
-            rank = Rank(number, folder, self._screens, not local_rank, interval)
+            rank = Rank(number, folder, self._screens, not local_rank, self.launch.timeout)
             own = torchrun_variables(slots, node, local_rank, self.rendezvous.ranks_address)
             rank.start(shared | own, temp_dir)
             started.append(rank)
@@ -143,10 +142,19 @@ class Agent:
         busy = (f"rank {rank.number} is {rank.busy}" for rank in ranks.all if rank.busy)
         waited = max(rank.waited or 0 for rank in ranks.all)
         self.rendezvous.post(
-            trouble=ranks.trouble, stuck=ranks.stuck, busy=next(busy, None), waited=waited
+            trouble=ranks.trouble,
+            stuck=ranks.stuck,
+            busy=next(busy, None),
+            waited=waited,
+            working=any(rank.working for rank in ranks.all),
+            collectives=sum(rank.sample.collectives for rank in ranks.all),
+            asked_timeout=max(rank.sample.asked_timeout for rank in ranks.all),
+            places=[(rank.number, rank.place) for rank in ranks.alive],
         )
         if ranks.done:
-            self.rendezvous.post(phase="ended", ends=ranks.close(), busy=None, waited=0)
+            self.rendezvous.post(
+                phase="ended", ends=ranks.close(), busy=None, waited=0, working=False, places=[]
+            )
             self.ranks = None
 
     def _conclude(self, cause: Cause | None, retry: bool) -> None:
@@ -162,7 +170,7 @@ class Agent:
             self.restarts += 1
             self.rendezvous.narrate(
                 f"restart {self.restarts} of {self.launch.max_restarts}: the script starts again "
-                "from its first line, and has to resume from its last checkpoint by itself"
+                "from its first line. A Trainer resumes; any other script has to by itself"
             )
 
     def _open_run(self) -> RunDirectory:

@@ -14,6 +14,7 @@ from ..console import say
 from ..runs.cause import Cause
 from ..runs.directory import new_run_name
 from .diagnosis import explain_failure, explain_hang, explain_stop, listed
+from .hangs import HangWatch
 from .messages import Orders, Seen, State
 
 # Wait for the first cause: with `finally: destroy_process_group()`, a rank's peers fail before it.
@@ -37,9 +38,8 @@ class Coordinator:
         self._launch, self._placement, self._open_store = launch, placement, open_store
         self._hosts = dict(enumerate(placement.hosts))
         self._lost: dict[int, Cause] = {}
-        self._last_busy = 0.0
+        self._hangs: HangWatch | None = None
         self._first_echo: float | None = None
-        self._excused = False
 
     def step(self, now: float, seen: list[Seen]) -> Orders:
         limit = silence_limit(self._launch)
@@ -83,7 +83,7 @@ class Coordinator:
             )
 
     def _start(self, states: list[State]) -> None:
-        self._lost, self._first_echo = {}, None
+        self._lost, self._first_echo, self._hangs = {}, None, None
         self.orders = Orders(
             round=secrets.token_hex(8),
             tokens=[state.token for state in states],
@@ -155,20 +155,15 @@ class Coordinator:
         echoed = self._first_echo is not None and now > self._first_echo + ECHO_PATIENCE
         if self._lost or "failure" in troubles or echoed:
             return "failure"
-        waited = max((state.waited for state in states), default=0)
-        if busy := next((state.busy for state in states if state.busy), None):
-            self._last_busy = now
-            if waited > self._launch.timeout and not self._excused:
-                self._excused = True
-                say(f"{busy}; the time that the others wait for that does not count")
-        return "hang" if min(waited, now - self._last_busy) > self._launch.timeout else ""
+        self._hangs = self._hangs or HangWatch(self._launch.timeout, now)
+        return "hang" if self._hangs.is_hung(now, states) else ""
 
     def _decide(self, states: list[State]) -> None:
         ends = [end for state in states for end in state.ends]
         errors = [state.error for state in states if state.error]
         cause = explain_failure(ends)
-        if self.orders.halt == "hang" and ends:
-            cause = explain_hang(ends, self._launch.timeout)
+        if self.orders.halt == "hang" and ends and self._hangs:
+            cause = explain_hang(ends, self._hangs.timeout)
         elif self._lost and not any(end.failed and not end.is_echo for end in ends):
             cause = next(iter(self._lost.values()))
         elif errors:

@@ -130,7 +130,7 @@ def explain_hang(ends: list[RankEnd], timeout: float) -> Cause:
     limit = f"launch.timeout ({timeout:g} s)"
     if odd.waited is None:
         what = f"hangs: the others waited for it longer than {limit}"
-        hint = "If it was doing honest work, raise launch.timeout."
+        hint = "It used no processor or disk in that time. If that is normal, raise launch.timeout."
     else:
         what = f"hangs: all ranks waited for one another longer than {limit}"
         hint = (

@@ -10,7 +10,6 @@ import secrets
 import signal
 import socket
 import subprocess
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from ..config.plan import Job, Placement
 from ..console import say, warn
 from ..runs.cause import Cause, record_end
 from ..runs.directory import RunDirectory
+from ..runtime import running_time
 from . import cleanup
 from .control import Sender, read_messages
 from .diagnosis import explain_stop, signal_name
@@ -46,7 +46,7 @@ def run_node(job: Job, placement: Placement, *, dry_run: bool = False) -> int:
         signals.receive(number)
         if signals.stop:
             grace = 0 if signals.kill else job.plan.config.launch.grace
-            deadline = min(deadline, time.monotonic() + grace + AGENT_PATIENCE)
+            deadline = min(deadline, running_time.now() + grace + AGENT_PATIENCE)
         control.send(signal=signal.SIGKILL if signals.kill else number)
 
     with ours, contextlib.closing(control), on_signals(pass_on):
@@ -54,7 +54,7 @@ def run_node(job: Job, placement: Placement, *, dry_run: bool = False) -> int:
             variables = {**os.environ, **node_variables(job, placement), cleanup.MARK: token}
             agent = _start_agent(agents_end, variables)
         facts: dict[str, Any] = {}
-        for message in read_messages(ours.fileno(), lambda _: time.monotonic() > deadline):
+        for message in read_messages(ours.fileno(), lambda _: running_time.now() > deadline):
             facts |= message
         with contextlib.suppress(subprocess.TimeoutExpired):
             agent.wait(1)

@@ -13,12 +13,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..codec import decode, encode
+from ..runtime import running_time
 from . import network
 from .messages import Orders, Seen, State
 
 PERIOD = 0.2
 # The version keeps apart launchers that would misread each other.
-TICKETS, ORDERS, STATE = "mylaunch/2/tickets", "mylaunch/2/orders", "mylaunch/2/state/{}"
+TICKETS, ORDERS, STATE = "mylaunch/3/tickets", "mylaunch/3/orders", "mylaunch/3/state/{}"
 
 
 class HeartbeatServer:
@@ -40,7 +41,7 @@ class HeartbeatServer:
             seen = dict(self.seen)
             for key, text in zip(keys, self._store.multi_get(keys) if keys else [], strict=True):
                 if text != latest.get(key):
-                    latest[key], now = text, time.monotonic()
+                    latest[key], now = text, running_time.now()
                     with contextlib.suppress(ValueError, TypeError, KeyError):
                         state = decode(State, text.partition(b" ")[2])
                         first = seen[state.token].first if state.token in seen else now
@@ -90,5 +91,8 @@ class HeartbeatClient:
             self.sent = state
             if text != latest or not beat:
                 latest = text
-                self.orders, self.heard = decode(Orders, text.partition(b" ")[2]), time.monotonic()
+                self.orders, self.heard = (
+                    decode(Orders, text.partition(b" ")[2]),
+                    running_time.now(),
+                )
             time.sleep(PERIOD)

@@ -29,6 +29,10 @@ class State:
     stuck: bool = False  # all its ranks only wait for others
     waited: float = 0
     busy: str | None = None
+    working: bool = False  # a rank that does not wait is getting on
+    collectives: int = 0
+    asked_timeout: float = 0  # the longest that a script has asked for
+    places: list[tuple[int, str]] = field(default_factory=list)  # what each rank does, and where
     ends: list[RankEnd] = field(default_factory=list)
     error: Cause | None = None  # if it could not start its ranks
 

@@ -14,7 +14,8 @@ import psutil
 
 from ..codec import decode, encode
 from ..redaction import redact
-from . import stacks
+from ..runtime import running_time
+from . import activity, stacks
 from .diagnosis import RankEnd
 from .output import Screen, Stream, last_lines
 from .rank_variables import RANK_COMMAND
@@ -34,7 +35,7 @@ class Rank:
         folder: Path,
         screens: tuple[Screen, Screen],
         first: bool,
-        interval: float,
+        timeout: float,
     ) -> None:
         self.number = number
         self.stdout = Stream(screens[0], folder / "stdout.log", first)
@@ -43,10 +44,12 @@ class Rank:
         )
         self.sample = Sample()
         self.ending: Ending | None = None
-        self._interval = interval
+        self._timeout, self._interval = timeout, min(max(timeout / 10, 0.1), 1)
+        self._counters: activity.Counters | None = None
+        self._worked = False
         self._reports, self._dumps, self._lifeline = os.pipe(), os.pipe(), os.pipe()
         self._unparsed = self._dump = b""
-        self._heard = time.monotonic()
+        self._heard = running_time.now()
         self._exited_at: float | None = None
         self._halted_as: RankEnd | None = None
         self._oom_kills = _oom_kills()
@@ -55,7 +58,7 @@ class Rank:
 
     def start(self, environment: dict[str, str], temp_dir: str | None) -> None:
         ends = self._reports[1], self._dumps[1], self._lifeline[0]
-        channel = encode(Channel(*ends, self._interval, temp_dir)).decode()
+        channel = encode(Channel(*ends, self._interval, self._timeout, temp_dir)).decode()
         # In a session of its own, so that Ctrl-C reaches it only through us.
         self.process = subprocess.Popen(
             RANK_COMMAND,
@@ -72,7 +75,7 @@ class Rank:
 
     @property
     def silent(self) -> bool:
-        return time.monotonic() > self._heard + SILENT_AFTER * self._interval
+        return running_time.now() > self._heard + SILENT_AFTER * self._interval
 
     @property
     def frozen(self) -> bool:
@@ -89,15 +92,37 @@ class Rank:
     def waited(self) -> float | None:
         return self.sample.waited if self.alive and not self.silent else None
 
+    @property
+    def working(self) -> bool:
+        """A rank that waits may spin, and one whose script has ended only polls."""
+        lingers = self.ending is not None and self.ending.lingers
+        moves = self._worked or (self.sample.moves and not self.silent)
+        return self.alive and self.waited is None and not lingers and moves
+
+    @property
+    def place(self) -> str:
+        if self.ending:
+            return "at the end of the script"
+        state = "waiting" if self.waited is not None else "working" if self.working else "idle"
+        return f"{self.busy or state} at {stacks.location(self.sample.stack)}"
+
+    def _read_counters(self) -> None:
+        now, before = running_time.now(), self._counters
+        if before is None or now - before.time > min(max(self._timeout / 10, 0.5), 10):
+            self._counters = after = activity.read(self.process.pid, self.sample.watchdog, now)
+            self._worked = bool(before and after and activity.worked(before, after))
+
     def poll(self) -> None:
         if self.alive and self.process.poll() is not None:
             self._exited_at = time.time()
+        if self.alive:
+            self._read_counters()
         self._dump = (self._dump + _available(self._dumps[0]))[-(1 << 18) :]
         *lines, self._unparsed = (self._unparsed + _available(self._reports[0])).split(b"\n")
         for line in lines:
             kind, _, report = line.partition(b" ")
             if kind.decode() == Sample.__name__:
-                self.sample, self._heard = decode(Sample, report), time.monotonic()
+                self.sample, self._heard = decode(Sample, report), running_time.now()
             else:
                 self.ending = decode(Ending, report)
 

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from ..runtime import running_time
 from . import cleanup
 from .diagnosis import RankEnd, listed, signal_name
 from .rank import Rank
@@ -35,7 +36,7 @@ class RankGroup:
 
     @property
     def done(self) -> bool:
-        return not self.alive or time.monotonic() > self._kill_at + KILL_PATIENCE
+        return not self.alive or running_time.now() > self._kill_at + KILL_PATIENCE
 
     @property
     def trouble(self) -> str:
@@ -55,7 +56,7 @@ class RankGroup:
         for rank in self.all:
             rank.poll()
         cleanup.reap_orphans([rank.process.pid for rank in self.alive])
-        now = time.monotonic()
+        now = running_time.now()
         if now > self._next_census:
             self._next_census = now + CENSUS_EVERY
             self._pids |= {process.pid for process in cleanup.descendants()}
@@ -84,10 +85,10 @@ class RankGroup:
 
     def obey(self, signals: Signals) -> None:
         if signals.kill:
-            self._kill_at = min(self._kill_at, time.monotonic())
+            self._kill_at = min(self._kill_at, running_time.now())
         if signals.stop and not self._stopping:
             self._stopping = True
-            self._kill_at = min(self._kill_at, time.monotonic() + self._grace)
+            self._kill_at = min(self._kill_at, running_time.now() + self._grace)
             self._signal_all(signals.stop)
             again = "; Ctrl-C again kills them now" if signals.stop == signal.SIGINT else ""
             self._say(
@@ -97,7 +98,7 @@ class RankGroup:
 
     def halt(self, reason: str) -> None:
         if reason == "stuck":
-            self._kill_at = min(self._kill_at, time.monotonic())
+            self._kill_at = min(self._kill_at, running_time.now())
         if self._halting or self._stopping:
             return
         self._halting = True
@@ -109,7 +110,7 @@ class RankGroup:
                 rank.log_stack()
         for rank in self.alive:
             rank.mark_halted()
-        self._kill_at = time.monotonic() + min(self._grace, HALT_GRACE)
+        self._kill_at = running_time.now() + min(self._grace, HALT_GRACE)
         self._signal_all(signal.SIGTERM)
 
     def close(self) -> list[RankEnd]:

@@ -12,6 +12,7 @@ from ..config.plan import Placement
 from ..config.schema import Launch
 from ..console import say
 from ..runs.cause import Cause
+from ..runtime import running_time
 from . import network
 from .coordinator import Coordinator, lost_node, never_joined, silence_limit
 from .diagnosis import explain_stop
@@ -62,7 +63,7 @@ class Rendezvous:
         self.state = replace(self.state, **changes)
 
     def exchange(self) -> Orders:
-        signals, now = self._signals, time.monotonic()
+        signals, now = self._signals, running_time.now()
         self.post(stop=signals.stop, kill=signals.kill, signal_counts=signals.counts)
         if self._coordinator:
             others = list(self._server.seen.values()) if self._server else []
@@ -77,9 +78,9 @@ class Rendezvous:
         """Wait until all nodes are ready for an attempt."""
         self.post(phase="joining", attempt=attempt, restarts=restarts, out_of_patience=False)
         self.post(trouble="", stuck=False, waited=0, busy=None, ends=[])
-        began, next_line = time.monotonic(), FIRST_PROGRESS_LINE
+        began, next_line = running_time.now(), FIRST_PROGRESS_LINE
         while True:
-            orders, waited = self.exchange(), time.monotonic() - began
+            orders, waited = self.exchange(), running_time.now() - began
             if self.state.token in orders.tokens and orders.round != self.state.round:
                 self.post(phase="running", round=orders.round)
                 return orders
@@ -159,20 +160,20 @@ class Rendezvous:
     def leave(self, patience: float) -> None:
         """Tell node 0 that we leave. Node 0 itself stays until all have read its last orders."""
         self.post(phase="left")
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline and not self._may_leave():
+        deadline = running_time.now() + patience
+        while running_time.now() < deadline and not self._may_leave():
             time.sleep(TICK)
 
     def _may_leave(self) -> bool:
         if self._server:
             heard = [
-                s for s in self._server.seen.values() if time.monotonic() - s.last < 25 * PERIOD
+                s for s in self._server.seen.values() if running_time.now() - s.last < 25 * PERIOD
             ]
             return all(s.state.phase == "left" for s in heard)
         if (
             self._client
             and self._client.heard
-            and time.monotonic() - self._client.heard < 10 * PERIOD
+            and running_time.now() - self._client.heard < 10 * PERIOD
         ):
             return self._client.sent is not None and self._client.sent.phase == "left"
         return True
@@ -193,7 +194,7 @@ class Rendezvous:
         if not self._client:
             return True
         heard = self._client.heard
-        recent = heard is not None and time.monotonic() - heard < silence_limit(self._launch)
+        recent = heard is not None and running_time.now() - heard < silence_limit(self._launch)
         return recent and not self.orders.head_left
 
     def _describe_head(self) -> str:

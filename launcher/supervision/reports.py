@@ -20,6 +20,7 @@ class Channel:
     # Nothing is sent on it. It closes when the agent dies.
     lifeline: int
     interval: float
+    timeout: float
     temp_dir: str | None
 
 
@@ -32,6 +33,11 @@ class Sample:
     waited: float | None = None
     busy: str | None = None
     collectives: int = 0
+    # The script says that it is at work, or a number in its frames has changed.
+    moves: bool = False
+    asked_timeout: float = 0
+    # The kernel's id of the thread that takes the samples.
+    watchdog: int = 0
 
 
 @dataclass

@@ -5,29 +5,33 @@ has a thread that watches a queue in the job's store. For each request in turn, 
 their shards to the rank that asked, or take a new value from it, in a gloo group of their own.
 """
 
+import atexit
 import contextlib
 import functools
 import json
 import math
+import queue
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 
+from ..errors import MylaunchError
+from ..runtime import ranks, running_time
 from . import shards
 
 POLL_SECONDS = 0.05
-# The queue is polled less and less often after a request, since they come in runs.
-IDLE_POLL_SECONDS = 0.5
+BROKEN = "broken"
 
 _parameters: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# A rank that has let go of a weight keeps its shard until all have: another may yet save it.
+_shards: dict[int, torch.Tensor] = {}
+_dropped: "queue.SimpleQueue[int | None]" = queue.SimpleQueue()
 
 
 @dataclass
@@ -60,28 +64,56 @@ class Exchange:
         # Holding the default store keeps its server up after destroy_process_group().
         self._default_store = dist.distributed_c10d._get_default_store()
         self.store = self._connect()
-        self.timeout = timedelta(seconds=timeout)
+        self._timeout = timeout
         # How often the weights have changed, by a step or a write.
         self.steps = 0
         self.step_done: Any = None
         self._answer: Future[list[torch.Tensor]] = Future()
         self._pushed: Any = None
+        self._transfers = 0
         self._roll_call: dict[str, Any] | None = None
         # Whether this rank takes part in the write that follows that many changes.
         self._takes_part: dict[int, bool] = {}
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="mylaunch-weights", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=work, name="mylaunch-weights", daemon=True)
+            for work in (self._serve, self._report_dropped)
+        ]
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close, linger=False)
+
+    @property
+    def timeout(self) -> float:
+        return max(self._timeout, ranks.asked_timeout)
 
     def fetch(self, parameters: list[Any]) -> list[torch.Tensor]:
-        self._answer = Future()
-        self._request(kind="fetch", ids=[p.ds_id for p in parameters])
-        return self._answer.result()
+        return self._ask(kind="fetch", ids=[p.ds_id for p in parameters])
 
     def push(self, parameter: Any, whole: torch.Tensor) -> None:
-        self._answer, self._pushed = Future(), whole.detach().to("cpu", parameter.dtype)
-        self._request(kind="push", ids=[parameter.ds_id])
-        self._answer.result()
+        self._pushed = whole.detach().to("cpu", parameter.dtype)
+        self._ask(kind="push", ids=[parameter.ds_id], shape=list(whole.shape))
+
+    def _ask(self, **request: Any) -> list[torch.Tensor]:
+        """Waits for as long as weights keep arriving."""
+        self._answer = answer = Future()
+        self._request(**request)
+        transfers, since = self._transfers, running_time.now()
+        while not wait([answer], timeout=0.5).done:
+            if self.store.check([BROKEN]):
+                raise MylaunchError(self.store.get(BROKEN).decode())
+            if transfers != self._transfers:
+                transfers, since = self._transfers, running_time.now()
+            if running_time.now() - since > self.timeout:
+                raise MylaunchError(
+                    f"Another rank has not sent its shards for {self.timeout:g} s (launch.timeout)."
+                )
+        self._answer = Future()  # or it would hold on to the weights
+        return answer.result()
+
+    def ask_who_has_passed(self, key: str) -> None:
+        """Have each rank set `key` if it has gone on to something that needs this rank."""
+        self._request(kind="passed", key=key, calls=place.calls, collectives=_collectives())
 
     def come_to_write(self) -> str | None:
         """The store's key for the next write. None if this rank was counted as having passed it."""
@@ -104,37 +136,60 @@ class Exchange:
         self.store.set(f"request/{self.store.add('requests', 1)}", json.dumps(request))
 
     def close(self, linger: bool) -> None:
+        if self._stop.is_set():
+            return
         place.waiting = True
         if linger:
-            self.store.add("ended", 1)
-            while self.store.add("ended", 0) < self.ranks:
-                time.sleep(POLL_SECONDS)
-            # Rank 0 may host the store, so it leaves last.
-            self._stop.set()
-            self._thread.join()
-            self.store.add("left", 1)
-            while self.rank == 0 and self.store.add("left", 0) < self.ranks:
-                time.sleep(POLL_SECONDS)
+            self._wait_for_all("ended")
         self._stop.set()
-        self._thread.join(timeout=2)
+        _dropped.put(None)
+        # A daemon thread that wakes inside torch's C++ while Python shuts down aborts the process.
+        with contextlib.suppress(torch.distributed.DistError):
+            self._request(kind="wake")
+        for thread in self._threads:
+            thread.join(timeout=2)
+        if linger and self.rank:
+            self.store.add("left", 1)
+        elif linger:  # rank 0 may host the store, so it leaves last
+            self._wait_for_all("left")
+
+    def _wait_for_all(self, key: str) -> None:
+        self.store.add(key, 1)
+        while self.store.add(key, 0) < self.ranks:
+            time.sleep(POLL_SECONDS)
 
     def _serve(self) -> None:
-        store, number, last = self._connect(), 1, 0.0
+        store, number = self._connect(), 1
         try:
             while not self._stop.is_set():
-                if store.check([f"request/{number}"]):
-                    self._answer_request(json.loads(store.get(f"request/{number}")))
-                    number, last = number + 1, time.monotonic()
-                else:
+                key = f"request/{number}"
+                if self._roll_call and not store.check([key]):
                     self._answer_roll_call(store)
-                    self._stop.wait(min((time.monotonic() - last) / 4, IDLE_POLL_SECONDS))
-        except Exception as error:  # a peer or the store is gone, and the job is ending
-            if not self._answer.done():
-                self._answer.set_exception(error)
+                    self._stop.wait(POLL_SECONDS)
+                    continue
+                store.wait([key], ranks.NEVER)
+                if not self._stop.is_set():
+                    self._answer_request(json.loads(store.get(key)), store)
+                number += 1
+        except Exception as error:  # as a rule a peer or the store is gone, and the job is ending
+            with contextlib.suppress(torch.distributed.DistError):
+                store.compare_set(BROKEN, "", f"Rank {self.rank} cannot pass on weights: {error}")
+
+    def _report_dropped(self) -> None:
+        """Not in the finalizer itself, which may run in the middle of another call to the store."""
+        store = self._connect()
+        with contextlib.suppress(torch.distributed.DistError):
+            while (first := _dropped.get()) is not None:
+                ids = [first, *(_dropped.get() for _ in range(_dropped.qsize()))]
+                if None in ids:
+                    return
+                if by_all := [i for i in ids if store.add(f"dropped/{i}", 1) == self.ranks]:
+                    self._request(kind="forget", ids=by_all)
 
     def _answer_roll_call(self, store: Any) -> None:
         call = self._roll_call
         if call is None or call["steps"] != self.steps:
+            self._roll_call = call if call and call["steps"] > self.steps else None
             return
         is_busy = place.busy and place.calls > call["calls"]
         if is_busy or place.waiting or _collectives() > call["collectives"]:
@@ -147,42 +202,60 @@ class Exchange:
     @functools.cached_property
     def _group(self) -> Any:
         store = torch.distributed.PrefixStore("group", self._connect())
-        return torch.distributed.ProcessGroupGloo(store, self.rank, self.ranks, self.timeout)
+        return torch.distributed.ProcessGroupGloo(store, self.rank, self.ranks, ranks.NEVER)
 
-    def _answer_request(self, request: dict[str, Any]) -> None:
+    def _answer_request(self, request: dict[str, Any], store: Any) -> None:
         if request["kind"] == "roll call":
             self._roll_call = request
-            return
+        elif request["kind"] == "passed":
+            went_on = place.busy and place.calls > request["calls"]
+            went_on |= _collectives() > request["collectives"] or ranks.waited > self.timeout / 4
+            if went_on and not place.waiting:
+                store.set(request["key"], "")
+        elif request["kind"] == "forget":
+            for number in request["ids"]:
+                _shards.pop(number, None)
+        elif request["kind"] != "wake":
+            self._transfer(request)
+
+    def _transfer(self, request: dict[str, Any]) -> None:
         # A slower rank may still be in the optimizer step that the asking rank has finished.
-        while self.steps < request["steps"] or any(i not in _parameters for i in request["ids"]):
-            if self._stop.wait(POLL_SECONDS):
+        while self.steps < request["steps"] or any(i not in _shards for i in request["ids"]):
+            if self._stop.wait(POLL_SECONDS / 10):
                 return
-        transfer = self._send if request["kind"] == "fetch" else self._take
-        wholes = [transfer(_parameters[i], self._group, request["rank"]) for i in request["ids"]]
-        self._group.barrier().wait()
+        transfer, wholes = self._send if request["kind"] == "fetch" else self._take, []
+        for number in request["ids"]:
+            wholes.append(transfer(number, self._group, request))
+            self._transfers += 1
+        if request["kind"] == "push":
+            self._group.barrier().wait()
         if request["rank"] == self.rank:
             self._answer.set_result(wholes)
 
-    def _take(self, parameter: Any, group: Any, sender: int) -> None:
-        if self.rank == sender:
+    def _take(self, number: int, group: Any, request: dict[str, Any]) -> None:
+        if self.rank == request["rank"]:
             whole, self._pushed = self._pushed.contiguous(), None
         else:
-            whole = parameter.new_empty(parameter.ds_shape, device="cpu")
-        group.broadcast(whole, sender).wait()
-        with self._own_stream(parameter):
-            shards.write(parameter, whole)
+            whole = _shards[number].new_empty(request["shape"], device="cpu")
+        group.broadcast(whole, request["rank"]).wait()
+        if (parameter := _parameters.get(number)) is not None:
+            with self._own_stream(parameter):
+                shards.write(parameter, whole)
         self.changed()
 
-    def _send(self, parameter: Any, group: Any, receiver: int) -> Any:
-        with self._own_stream(parameter.ds_tensor):
-            shard = parameter.ds_tensor.detach().cpu()
-        if self.rank != receiver:
-            return group.send([shard], receiver, 0).wait()
+    def _send(self, number: int, group: Any, request: dict[str, Any]) -> Any:
+        parameter: Any = _parameters.get(number)
+        shard = _shards[number] if parameter is None else parameter.ds_tensor
+        with self._own_stream(shard):
+            shard = shard.detach().cpu()
+        if self.rank != request["rank"]:
+            return group.send([shard], request["rank"], 0).wait()
         # Not torch.empty, which an open zero.Init has replaced.
         whole = shard.new_empty((self.ranks, shard.numel()))
         whole[self.rank] = shard
-        for peer in set(range(self.ranks)) - {self.rank}:
-            group.recv([whole[peer]], peer, 0).wait()
+        peers = set(range(self.ranks)) - {self.rank}
+        for transfer in [group.recv([whole[peer]], peer, 0) for peer in peers]:
+            transfer.wait()
         result = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
         # safetensors refuses a tensor that covers only part of its storage.
         return result if result.numel() == whole.numel() else result.clone()
@@ -193,11 +266,19 @@ class Exchange:
         if not tensor.is_cuda:
             yield
             return
-        with torch.cuda.device(tensor.device), torch.cuda.stream(stream := torch.cuda.Stream()):
+        # For good: going back to this thread's first device would open a context on GPU 0.
+        torch.cuda.set_device(tensor.device)
+        with torch.cuda.stream(stream := _stream_on(tensor.device)):
             if self.step_done is not None:
                 stream.wait_event(self.step_done)
             yield
             stream.synchronize()
+
+
+@functools.cache
+def _stream_on(device: torch.device) -> Any:
+    """torch hands out 32 streams in turn, NCCL's among them. Those of high priority are others."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 _exchange: Exchange | None = None
@@ -206,7 +287,8 @@ _exchange: Exchange | None = None
 def offer(parameter: Any, timeout: float) -> None:
     """Make a new ZeRO-3 parameter's shard available to the other ranks."""
     global _exchange
-    _parameters[parameter.ds_id] = parameter
+    _parameters[parameter.ds_id], _shards[parameter.ds_id] = parameter, parameter.ds_tensor
+    weakref.finalize(parameter, _dropped.put, parameter.ds_id).atexit = False
     _exchange = _exchange or Exchange(timeout)
 
 
@@ -236,31 +318,3 @@ def close(*, linger: bool) -> None:
     """With `linger`, stay until all ranks' scripts have ended: one of them may yet save."""
     if _exchange:
         _exchange.close(linger)
-
-
-_calls: Counter[tuple[str, int]] = Counter()
-
-
-def called_on_all_ranks(call: str, patience: float | None) -> bool:
-    """Whether all ranks make this call, found out without a collective. All get the same answer.
-
-    False after `patience` seconds, or when another rank's script has ended. Without a `patience`
-    it is half of `launch.timeout`, so that the answer comes before the job counts as hung.
-    """
-    exchange = current()
-    _calls[call, exchange.steps] += 1
-    key = f"{call}/{exchange.steps}/{_calls[call, exchange.steps]}"
-    deadline = time.monotonic() + (patience or exchange.timeout.total_seconds() / 2)
-    present, place.waiting = exchange.store.add(key, 1), patience is None
-    while (
-        present < exchange.ranks
-        and time.monotonic() < deadline
-        and not exchange.store.add("ended", 0)
-    ):
-        if exchange.store.check([f"{key}/verdict"]):
-            break
-        time.sleep(POLL_SECONDS)
-        present = exchange.store.add(key, 0)
-    place.waiting = False
-    verdict = "all" if present == exchange.ranks else "some"
-    return exchange.store.compare_set(f"{key}/verdict", "", verdict) == b"all"

@@ -1,5 +1,6 @@
 """A ZeRO checkpoint -> safetensors, through DeepSpeed's own converter."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -7,9 +8,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from ..console import warn
 from ..errors import MylaunchError, Refusal
 
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 SHARDS = "*_optim_states.pt"
 RANK = re.compile(r"zero_pp_rank_(\d+)_")
 COMPANIONS = (
@@ -25,11 +29,14 @@ COMPANIONS = (
 )
 
 
-def export(checkpoint: Path, output: Path) -> None:
+def export(
+    checkpoint: Path, output: Path, dtype: str | None = None, merge: bool = False, base: Any = None
+) -> None:
+    """`dtype` is a key of DTYPES. `merge` adds an adapter to its base, which `base` may name."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise Refusal(f"{output} exists and is not an empty folder. Name a new one.")
     folder = _shard_folder(checkpoint)
-    _check_files(folder)
+    check_files(folder)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         # Written aside and renamed, so that no half-written output stays.
@@ -37,9 +44,9 @@ def export(checkpoint: Path, output: Path) -> None:
             draft = Path(scratch, "model")
             draft.mkdir()
             _copy_companions(folder, draft)
-            _convert(folder, draft)
+            _convert(folder, draft, dtype, merge, base)
             draft.rename(output.resolve())
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise MylaunchError(f"Cannot write {output}: {error}. Nothing was written.") from None
 
 
@@ -61,7 +68,7 @@ def _shard_folder(checkpoint: Path) -> Path:
     raise Refusal(f"{checkpoint} is not one ZeRO checkpoint. {advice}")
 
 
-def _check_files(folder: Path) -> None:
+def check_files(folder: Path) -> None:
     files = sorted(folder.glob("*_states.pt"))
     # torch writes a zip's index last, so a file that was cut off has none.
     problems = [f"{file} is cut off or damaged." for file in files if not zipfile.is_zipfile(file)]
@@ -104,10 +111,12 @@ def _copy_companions(folder: Path, draft: Path) -> None:
         warn("The checkpoint has no config.json. from_pretrained needs one beside the weights.")
 
 
-def _convert(folder: Path, draft: Path) -> None:
+def _convert(folder: Path, draft: Path, name: str | None, merge: bool, base: Any) -> None:
+    import torch
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-    from .files import write_safetensors
+    from .files import sync, write_safetensors
+    from .merging import merge_adapter
 
     try:
         lazy = get_fp32_state_dict_from_zero_checkpoint(
@@ -116,13 +125,31 @@ def _convert(folder: Path, draft: Path) -> None:
     except (ValueError, KeyError, RuntimeError, NotImplementedError) as error:
         raise Refusal(f"DeepSpeed cannot convert {folder}: {error}") from None
     is_adapter = (draft / "adapter_config.json").exists()
+    if merge and not is_adapter:
+        raise Refusal(
+            f"{folder} holds no PEFT adapter, so there is nothing to merge. Drop --merge."
+        )
     weights = _adapter_only(lazy) if is_adapter else lazy
-    sizes = {name: 4 * tensor.shape.numel() for name, tensor in weights.items()}
+    dtype = getattr(torch, DTYPES[name or "fp32"])
+    written = torch.float32 if merge else dtype
+
+    def load(key: str) -> Any:
+        exact = weights[key].contiguous()
+        rounded = exact.to(written)
+        if written == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
+            raise Refusal(f"{key} has values that fp16 cannot hold. Use --dtype bf16.")
+        return rounded
+
+    sizes = {key: written.itemsize * tensor.shape.numel() for key, tensor in weights.items()}
     # PEFT reads an adapter from one file only.
     layout: Any = ("adapter_model", sum(sizes.values())) if is_adapter else ()
-    write_safetensors(
-        sizes, lambda names: {n: weights[n].contiguous() for n in names}, draft, *layout
-    )
+    write_safetensors(sizes, lambda keys: {key: load(key) for key in keys}, draft, *layout)
+    if merge:
+        merge_adapter(folder, lazy, draft, dtype, base)
+    elif name and (file := draft / "config.json").exists():
+        config = json.loads(file.read_bytes()) | {"dtype": DTYPES[name]}
+        file.write_text(json.dumps(config, indent=2) + "\n")
+    sync(draft)
 
 
 def _adapter_only(weights: dict[str, Any]) -> dict[str, Any]:

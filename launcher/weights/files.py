@@ -1,14 +1,66 @@
 """Write weights as safetensors, in the layout that `from_pretrained` reads."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..runtime import host_memory, ranks
+
 # One file's weights are in memory at a time.
 FILE_BYTES = 4 * 10**9
+# A model's file, or one of several, or their index. The group has what they share.
+WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index\.json)?")
+
+
+def file_bytes() -> int:
+    return min(FILE_BYTES, host_memory.available() // 3)
+
+
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to write in. Its files take their place only once all are whole."""
+    draft = folder / f".mylaunch-unfinished-{ranks.rank()}"
+    shutil.rmtree(draft, ignore_errors=True)  # a kill has left it
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        sync(draft)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    _move_in(draft, folder)
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def sync(folder: Path, pattern: str = "**/*") -> None:
+    """A network file system may report a full disk only now."""
+    for file in filter(Path.is_file, folder.glob(pattern)):
+        with open(file, "rb") as opened:
+            os.fsync(opened.fileno())
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    """A reader starts at the index, so the old one goes first and the new one comes last."""
+    new = sorted(draft.iterdir(), key=lambda path: ".index." in path.name)
+    models = {match[1] for path in new if (match := WEIGHTS.fullmatch(path.name))}
+    old = [p for p in folder.iterdir() if (m := WEIGHTS.fullmatch(p.name)) and m[1] in models]
+    (previous := draft / "previous").mkdir()
+    # One file that follows one file replaces it in a single step.
+    is_single = len(old) == 1 and (draft / old[0].name).exists()
+    for path in [] if is_single else sorted(old, key=lambda path: ".index." not in path.name):
+        path.rename(previous / path.name)
+    for path in new:
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+        else:
+            path.replace(folder / path.name)
 
 
 def write_safetensors(

@@ -4,6 +4,7 @@ DeepSpeed can neither save nor load one, but `accelerator.save_state` asks it of
 https://github.com/huggingface/accelerate/issues/3140
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,27 +30,47 @@ def save(engine: Any, folder: Path) -> None:
     tensors = {name: t.to("cpu", copy=True) for name, t in _own_tensors(engine).items()}
     draft = _own_file(folder).with_suffix(".partial")
     torch.save({"format": FORMAT, "tensors": tensors}, draft)
+    torch.distributed.barrier()  # so that the folder has either all new files or all old ones
     draft.replace(_own_file(folder))
     torch.distributed.barrier()
 
 
 def load(engine: Any, folder: Path) -> None:
-    file = _own_file(folder)
+    count = int(max(folder.glob(FILE.format("*", "*")), key=os.path.getmtime).stem.split("_")[-1])
+    numbers = [ranks.rank()] if count == ranks.world_size() else range(count)
+    saved = [_read(folder / FILE.format(number, count)) for number in numbers]
+    own, weights = _own_tensors(engine), dict(engine.module.named_parameters())
+
+    def shape(name: str) -> tuple[int, ...]:
+        return (-(-weights[name].ds_numel // count),) if name in weights else own[name].shape
+
+    if {name: shape(name) for name in own} != {name: t.shape for name, t in saved[0].items()}:
+        raise Refusal(f"{folder} holds another model. Prepare the models in the order of the save.")
+    engine.empty_partition_cache()  # or a weight that stays gathered would keep its old value
+    for name, tensor in own.items():
+        is_cut_anew = name in weights and count != ranks.world_size()
+        parts = [each[name] for each in saved]
+        tensor.copy_(own_part(parts, weights[name]) if is_cut_anew else parts[0])
+
+
+def own_part(shards: list[torch.Tensor], weight: Any) -> torch.Tensor:
+    """This rank's shard of `weight`, from those of another number of ranks. Reads only that."""
+    length = weight.partition_numel()
+    start, old = weight.ds_process_group.rank() * length, len(shards[0])
+    parts = [
+        s[max(start - n * old, 0) : max(start + length - n * old, 0)] for n, s in enumerate(shards)
+    ]
+    part = torch.cat(parts)
+    return torch.nn.functional.pad(part, (0, length - len(part)))
+
+
+def _read(file: Path) -> dict[str, torch.Tensor]:
     if not file.exists():
-        raise Refusal(
-            f"{file} is missing. Resume on the number of ranks that saved this checkpoint, with "
-            "the files of all nodes."
-        )
+        raise Refusal(f"{file} is missing. Copy the files of all nodes to that folder.")
     saved = torch.load(file, mmap=True)
     if saved["format"] != FORMAT:
         raise Refusal(f"{file} has format {saved['format']}. Install a newer mylaunch.")
-    own = _own_tensors(engine)
-    shapes = [{name: t.shape for name, t in each.items()} for each in (own, saved["tensors"])]
-    if shapes[0] != shapes[1]:
-        raise Refusal(f"{file} holds another model. Prepare the models in the order of the save.")
-    engine.empty_partition_cache()  # or a weight that stays gathered would keep its old value
-    for name, tensor in own.items():
-        tensor.copy_(saved["tensors"][name])
+    return saved["tensors"]
 
 
 def _own_file(folder: Path) -> Path:

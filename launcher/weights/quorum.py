@@ -4,25 +4,23 @@ The ranks find out which through the job's store. A read is right either way, so
 moment. A write must land once, so it waits until each rank has come or is known to have passed.
 """
 
-import time
-from collections import Counter
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import torch
 
 from ..errors import Refusal
+from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.zero import is_gathered, name_of
 from . import exchange, shards
+from .meeting import all_come, forget_earlier_keys, polls
 
 # A read's patience is halved whenever it was in vain, so a rank that logs alone is not slowed.
 MOST_PATIENCE, LEAST_PATIENCE = 1.0, 0.001
 ROLL_CALL_SECONDS = 0.2
 _patience = MOST_PATIENCE
 _wrote_alone = False
-_reads: Counter[tuple[int, int]] = Counter()
-_last_keys: list[str] = []
 
 
 def read(weight: Any) -> torch.Tensor:
@@ -44,7 +42,8 @@ def write(weight: Any, whole: torch.Tensor) -> None:
     """If several ranks write, they must end with one value, and that is the first rank's."""
     global _wrote_alone
     hub, dist = exchange.current(), torch.distributed
-    steps, is_first, all_came = hub.steps, *_meet_to_write(hub, weight)
+    with ranks.waiting():
+        steps, is_first, all_came = hub.steps, *_meet_to_write(hub, weight)
     _wrote_alone = not all_came
     if all_came and dist.is_initialized():
         whole, group = whole.detach().to(weight.device).contiguous(), weight.ds_process_group
@@ -55,7 +54,7 @@ def write(weight: Any, whole: torch.Tensor) -> None:
         raise _needs_all_ranks(weight)
     elif is_first:
         hub.push(weight, whole)
-    for _ in _polls(hub.timeout.total_seconds()):
+    for _ in polls(hub.timeout):
         if hub.steps > steps:
             return
 
@@ -65,21 +64,9 @@ def _all_read(weight: Any) -> bool:
     hub = exchange.current()
     if not torch.distributed.is_initialized() or hub.ranks == 1:
         return torch.distributed.is_initialized()
-    if _reads and next(iter(_reads))[0] != hub.steps:
-        _reads.clear()
-    _reads[hub.steps, weight.ds_id] += 1
-    key = f"read/{hub.steps}/{weight.ds_id}/{_reads[hub.steps, weight.ds_id]}"
     has_choice = exchange.can_fetch(weight)
-    present = hub.store.add(key, 1)
-    is_first = present == 1
-    for _ in _polls(_patience if has_choice else hub.timeout.total_seconds() / 2):
-        if present == hub.ranks or hub.store.check([f"{key}/verdict"]):
-            break
-        present = hub.store.add(key, 0)
-    verdict = "all" if present == hub.ranks else "some"
-    if hub.store.compare_set(f"{key}/verdict", "", verdict) == b"all":
+    if all_come(f"read/{weight.ds_id}", _patience if has_choice else math.inf):
         _patience = MOST_PATIENCE
-        _forget_earlier_keys(hub, [key, f"{key}/verdict"] if is_first else [])
         return True
     if not has_choice:
         raise _needs_all_ranks(weight)
@@ -98,10 +85,10 @@ def _meet_to_write(hub: exchange.Exchange, weight: Any) -> tuple[bool, bool]:
         )
     is_first = hub.store.add(f"{key}/present", 1) == 1
     has_called = not is_first
-    for waited in _polls(hub.timeout.total_seconds()):
+    for waited in polls(math.inf):
         present = hub.store.add(f"{key}/present", 0)
         if present == hub.ranks:
-            _forget_earlier_keys(hub, [f"{key}/weight", f"{key}/present"] if is_first else [])
+            forget_earlier_keys([f"{key}/weight", f"{key}/present"] if is_first else [])
             return is_first, True
         if hub.store.check([f"{key}/passed"]):
             everyone = present + hub.store.add(f"{key}/passed", 0) == hub.ranks
@@ -116,21 +103,6 @@ def _meet_to_write(hub: exchange.Exchange, weight: Any) -> tuple[bool, bool]:
         f"{what} on only some ranks, and the others have gone on without it. Make the write on "
         "all ranks, or follow it with a barrier, such as accelerator.wait_for_everyone()."
     )
-
-
-def _forget_earlier_keys(hub: exchange.Exchange, keys: list[str]) -> None:
-    """All ranks are here, so none still looks at the keys of the time before."""
-    for key in _last_keys:
-        hub.store.delete_key(key)
-    _last_keys[:] = keys
-
-
-def _polls(seconds: float) -> Iterator[float]:
-    """The time waited so far, at growing intervals."""
-    start = time.monotonic()
-    while (waited := time.monotonic() - start) < seconds:
-        yield waited
-        time.sleep(min(waited / 4, exchange.POLL_SECONDS))
 
 
 def _needs_all_ranks(weight: Any) -> Refusal:

@@ -5,6 +5,10 @@ collective, and hangs when the script calls it on one rank:
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/engine.py
 """
 
+import contextvars
+import copy
+import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +17,82 @@ from ..runtime.callers import Scope
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import ENGINE
 from . import exchange
-from .whole import lose_nothing, with_whole_weights
+from .meeting import all_come
+from .whole import is_streamable, lose_nothing, with_whole_weights
 
 KEY = "stage3_gather_16bit_weights_on_model_save"
-# How long the ranks of a gather wait for one another, before each fetches for itself.
+# How long the ranks wait for one another to gather, before rank 0 fetches alone, if it can.
 PATIENCE_SECONDS = 5
-_trainer_checkpoint = Scope()
+# Beside the adapter's config, for `mylaunch export --merge`.
+BASE_CONFIG = "base_model.json"
+# The Trainer's checkpoint that is being written: the folders that have the shards already.
+_trainer_checkpoint: contextvars.ContextVar[set[str] | None]
+_trainer_checkpoint = contextvars.ContextVar("trainer_checkpoint", default=None)
+_trainer_streams = Scope()
 # Inside it DeepSpeed writes placeholders on purpose, beside the shards.
 engine_checkpoint = Scope()
 
 
 @wraps("transformers.trainer", "Trainer._save_checkpoint")
-def checkpoint(original: Any, *args: Any, **kwargs: Any) -> Any:
+def checkpoint(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's periodic checkpoints hold the shards, so they can honour the setting."""
-    with _trainer_checkpoint.entered():
-        return original(*args, **kwargs)
+    token = _trainer_checkpoint.set(None if trainer.args.save_only_model else set())
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        _trainer_checkpoint.reset(token)
+
+
+@wraps("transformers.trainer", "Trainer.save_model")
+def a_file_at_a_time(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Given no state dict, the Trainer's own `_save` leaves the weights to `save_pretrained`."""
+    from transformers import PreTrainedModel, Trainer
+
+    model = trainer.model
+    is_plain = type(trainer)._save is Trainer._save and isinstance(model, PreTrainedModel)
+    if is_plain and exchange.serving() and is_streamable(model.state_dict(keep_vars=True)):
+        with _trainer_streams.entered():
+            return original(trainer, *args, **kwargs)
+    return original(trainer, *args, **kwargs)
 
 
 @wraps(ENGINE, "DeepSpeedEngine.zero_gather_16bit_weights_on_model_save")
 def gather_when_asked_to_save(original: Any, engine: Any) -> bool:
-    typed = any(name.endswith("on_model_save") for name in engine.config["zero_optimization"])
-    turned_off = typed and not original(engine)
-    if turned_off and _trainer_checkpoint.active:
-        return False
-    if turned_off:
+    if original(engine) or _trainer_checkpoint.get() is not None:
+        return original(engine)
+    if any(name.endswith("on_model_save") for name in engine.config["zero_optimization"]):
         ranks.tell(f"{KEY} is false, but the script asks for the whole model, so it is gathered.")
     return True
 
 
 @wraps(ENGINE, "DeepSpeedEngine._zero3_consolidated_16bit_state_dict", "exclude_frozen_parameters")
 def gather(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    if exchange.called_on_all_ranks("gather", PATIENCE_SECONDS):
-        return original(engine, *args, **kwargs)
-    if ranks.rank() != 0:
+    if _trainer_streams.active and not engine.mpu:
         return None
     weights = engine.module.state_dict(keep_vars=True)
     if bind(original, engine, *args, **kwargs).arguments.get("exclude_frozen_parameters"):
         weights = {k: v for k, v in weights.items() if v.requires_grad or not hasattr(v, "ds_id")}
-    return with_whole_weights(weights, "get_state_dict")
+    if all_come("gather", PATIENCE_SECONDS if is_streamable(weights) else math.inf):
+        return original(engine, *args, **kwargs)
+    return with_whole_weights(weights, "get_state_dict") if ranks.rank() == 0 else None
 
 
-@wraps(ENGINE, "DeepSpeedEngine.save_checkpoint")
-def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    if exchange.serving() and not exchange.called_on_all_ranks("checkpoint", patience=None):
+@wraps(ENGINE, "DeepSpeedEngine.save_checkpoint", "save_dir")
+def save_checkpoint(original: Any, engine: Any, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    # With gather-on-save off, the Trainer asks for the same checkpoint twice.
+    written = _trainer_checkpoint.get()
+    if written is not None and not (args or kwargs):
+        if os.fspath(save_dir) in written:
+            return True
+        written.add(os.fspath(save_dir))
+    if exchange.serving() and not all_come("checkpoint"):
         raise lose_nothing(
             engine.module.state_dict(keep_vars=True),
             "save_checkpoint (or save_state)",
             "was not called on all ranks. Each rank writes its own shard: call it on all of them.",
         )
     with engine_checkpoint.entered():
-        return original(engine, *args, **kwargs)
+        return original(engine, save_dir, *args, **kwargs)
 
 
 @wraps(ENGINE, "DeepSpeedEngine._save_checkpoint", "save_dir", "tag")
@@ -75,6 +105,9 @@ def with_config(original: Any, engine: Any, save_dir: Any, tag: Any, *a: Any, **
         folder = Path(save_dir, str(tag))
         if adapter:
             adapter.save_pretrained(folder)
-        elif hasattr(config, "to_json_file"):
-            config.to_json_file(folder / "config.json")
+            if hasattr(config, "architectures") and hasattr(engine.module, "get_base_model"):
+                config = copy.deepcopy(config)
+                config.architectures = [type(engine.module.get_base_model()).__name__]
+        if hasattr(config, "to_json_file"):
+            config.to_json_file(folder / (BASE_CONFIG if adapter else "config.json"))
     return result

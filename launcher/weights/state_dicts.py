@@ -1,6 +1,6 @@
 """Under ZeRO-3 `state_dict()` holds empty tensors, which get saved as they are (DeepSpeed 0.20).
 
-Here a script's `state_dict()`, `save_pretrained` and PEFT's adapter dict hold whole weights, on
+Here a script's `state_dict()` and PEFT's adapter dict hold whole weights, on
 any rank that asks, also on one alone.
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
 """
@@ -28,17 +28,6 @@ def state_dict(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(weight, "ds_id") and not hasattr(weight, GATHERED_BY_SCRIPT):
             state[name] = access.snapshot(weight, state[name])
     return state
-
-
-@wraps("transformers.modeling_utils", "PreTrainedModel.save_pretrained", "state_dict")
-def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, model, *args, **kwargs)
-    writes = call.arguments.get("is_main_process", True)
-    if call.arguments.get("state_dict") is None and exchange.serving() and writes:
-        call.arguments["state_dict"] = with_whole_weights(
-            model.state_dict(keep_vars=True), "save_pretrained"
-        )
-    return original(*call.args, **call.kwargs)
 
 
 @wraps("peft.utils.save_and_load", "get_peft_model_state_dict", "model", "state_dict")

@@ -2,18 +2,18 @@
 
 import copy
 import os
+import socket
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from ..errors import MylaunchError
-from ..runtime import ranks
+from ..runtime import host_memory, ranks
 from ..runtime.callers import in_script
 from ..runtime.zero import GATHERED_BY_SCRIPT
 from . import exchange
-from .files import write_safetensors
+from .files import file_bytes, replacing, write_safetensors
 
 
 def with_whole_weights(state: dict[str, Any], call: str) -> dict[str, Any]:
@@ -25,15 +25,7 @@ def with_whole_weights(state: dict[str, Any], call: str) -> dict[str, Any]:
             "only some ranks. Call accelerator.get_state_dict(model) or "
             "engine.save_16bit_model(folder) on all ranks."
         )
-    needed = sum(p.ds_numel * p.element_size() for p in sharded)
-    if needed > psutil.virtual_memory().available:
-        raise lose_nothing(
-            state,
-            call,
-            f"needs {needed / 2**30:.0f} GiB for the whole model, more than this node has free. "
-            "Call save_checkpoint or save_state on all ranks, and then `mylaunch export`.",
-        )
-    fetched = exchange.current().fetch(sharded) if sharded else []
+    fetched = _fetch_if_it_fits(sharded, state, call) if sharded else []
     wholes = dict(zip(map(id, sharded), fetched, strict=True))
     result = copy.copy(state)  # keeps the `_metadata` of torch's state dicts
     for name, value in state.items():
@@ -42,11 +34,38 @@ def with_whole_weights(state: dict[str, Any], call: str) -> dict[str, Any]:
     return result
 
 
+def _fetch_if_it_fits(sharded: list[Any], state: dict[str, Any], call: str) -> list[torch.Tensor]:
+    hub, needed = exchange.current(), sum(p.ds_numel * p.element_size() for p in sharded)
+    # The other ranks of this node may be fetching their own copies at this moment.
+    key = f"fetching/{socket.gethostname()}"
+    free, on_node = host_memory.available(), hub.store.add(key, needed)
+    try:
+        if on_node <= free:
+            return hub.fetch(sharded)
+    finally:
+        hub.store.add(key, -needed)
+    beside = f", beside {_gib(on_node - needed)} for other ranks" if on_node > needed else ""
+    raise lose_nothing(
+        state,
+        call,
+        f"needs {_gib(needed)} for the whole model{beside}, and the job has {_gib(free)} free on "
+        "this node. Call save_pretrained, which writes a file at a time.",
+    )
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB"
+
+
+def is_streamable(state: dict[str, Any]) -> bool:
+    return all(map(exchange.can_fetch, _sharded(state)))
+
+
 def lose_nothing(state: dict[str, Any], call: str, problem: str) -> MylaunchError:
     """Put the whole weights in the run directory, and return the error that says so."""
     folder = Path(os.environ.get("MYLAUNCH_RUN_DIR", ".")) / "rescued-weights"
     message = f"{in_script(call)} {problem}"
-    if not all(map(exchange.can_fetch, _sharded(state))):
+    if not is_streamable(state):
         return MylaunchError(message)
     # All ranks may be here. The first to fail ends the job, so none leaves before it is written.
     store = exchange.current().store
@@ -56,9 +75,9 @@ def lose_nothing(state: dict[str, Any], call: str, problem: str) -> MylaunchErro
             store.set(
                 "rescued", f"The whole trained weights are in {folder} (rank {ranks.rank()})."
             )
-        except OSError as error:
+        except Exception as error:  # safetensors has a class of its own for a full disk
             store.set("rescued", f"The weights could not be written to {folder}: {error}.")
-    store.wait(["rescued"], exchange.current().timeout)
+    store.wait(["rescued"], ranks.NEVER)
     return MylaunchError(f"{message}\n{store.get('rescued').decode()}")
 
 
@@ -73,6 +92,11 @@ def _write(state: dict[str, Any], folder: Path) -> None:
     sizes = {n: getattr(t, "ds_numel", t.numel()) * t.element_size() for n, t in tensors.items()}
 
     def fetch(names: list[str]) -> dict[str, torch.Tensor]:
-        return with_whole_weights({name: tensors[name] for name in names}, "saving")
+        return {name: one_whole(tensors[name]) for name in names}
 
-    write_safetensors(sizes, fetch, folder)
+    with replacing(folder) as draft:
+        write_safetensors(sizes, fetch, draft, file_bytes=file_bytes())
+
+
+def one_whole(tensor: torch.Tensor) -> torch.Tensor:
+    return exchange.current().fetch([tensor])[0] if _sharded({"": tensor}) else tensor.detach()

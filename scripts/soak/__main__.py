@@ -10,31 +10,35 @@ import time
 from pathlib import Path
 
 from .faults import FAULTS, Fault
-from .job import ROOT, Job, Stuck
+from .job import RANKS, ROOT, Job, Stuck
 
 HERE = Path(__file__).parent
 SAVE_EVERY = 3
 END_WITHIN = 120
 # A chain of rounds begins anew when fewer steps than this are left.
 HEADROOM = 30
+SHARDED = "deepspeed: {zero_optimization: {stage: 3, stage3_param_persistence_threshold: 0}}\n"
 COUNTED = ("wrong exit statuses", "wrong messages", "orphans", "leftover files", "lost checkpoints")
 
 
 class Soak:
-    def __init__(self, folder: Path, *, train: bool) -> None:
-        self.folder, self.steps = folder, 60 if train else 120
-        self.script = ROOT / "train.py" if train else HERE / "counting.py"
+    def __init__(self, folder: Path, script: Path) -> None:
+        train, sharded = script.name == "train.py", script.name == "sharded.py"
+        self.folder, self.script, self.steps = folder, script, 60 if train else 120
+        folder.mkdir()
         self.config = ROOT / "configs" / "z3_compile.yaml" if train else folder / "plain.yaml"
-        (folder / "plain.yaml").write_text("launch: {grace: 60}\n")
+        (folder / "plain.yaml").write_text("launch: {grace: 60}\n" + SHARDED * sharded)
         self.reference: dict[int, float] = {}
         # The last step that is known to be in a whole checkpoint, and the last one seen.
         self.saved = self.reached = 0
 
-    def start(self, name: str, settings: tuple[str, ...] = (), nodes: int = 1) -> Job:
+    def start(
+        self, name: str, settings: tuple[str, ...] = (), nodes: int = 1, ranks: int = RANKS
+    ) -> Job:
         options = [f"--config={self.config}", *(f"--set={setting}" for setting in settings)]
         own = [f"--steps={self.steps}", f"--save-every={SAVE_EVERY}", "--output=output"]
         command = [*options, str(HERE / "inject.py"), str(self.script), *own]
-        return Job(self.folder, name, command, nodes)
+        return Job(self.folder, name, command, nodes, ranks)
 
     def run_undisturbed(self, name: str) -> list[tuple[str, str]]:
         job = self.start(name)
@@ -52,7 +56,9 @@ class Soak:
 
     def run_round(self, name: str, fault: Fault, rng: random.Random) -> list[tuple[str, str]]:
         findings = []
-        job = self.start(name, fault.settings, rng.choice(fault.nodes))
+        job = self.start(
+            name, fault.settings, rng.choice(fault.nodes), rng.choice(fault.sharded_on or [RANKS])
+        )
         try:
             if fault.early:
                 time.sleep(rng.uniform(0, 6))
@@ -98,7 +104,8 @@ def main() -> int:
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
-    soak, began = Soak(folder, train=args.train), time.monotonic()
+    plain = Soak(folder / "plain", ROOT / "train.py" if args.train else HERE / "counting.py")
+    sharded, began = Soak(folder / "sharded", HERE / "sharded.py"), time.monotonic()
     counts = collections.Counter(dict.fromkeys(COUNTED, 0))
 
     def report(title: str, findings: list[tuple[str, str]]) -> None:
@@ -108,14 +115,19 @@ def main() -> int:
             print(f"        {kind}: {detail}")
         sys.stdout.flush()
 
-    report("an undisturbed run", soak.run_undisturbed("reference"))
     order = random.Random(args.seed).sample(FAULTS, len(FAULTS))
-    rounds = range(args.first, args.first + (0 if counts.total() else args.rounds))
+    rounds = range(args.first, args.first + args.rounds)
     for number in rounds:
         fault, rng = order[number % len(order)], random.Random(f"{args.seed}/{number}")
+        soak = sharded if fault.sharded_on else plain
+        if not soak.reference:
+            report("an undisturbed run", soak.run_undisturbed("reference"))
         report(f"round {number}, {fault.name}", soak.run_round(f"round{number}", fault, rng))
-        if soak.reached > soak.steps - HEADROOM or number == rounds[-1]:
+        if soak.reached > soak.steps - HEADROOM:
             report("resumed to the end", soak.run_undisturbed(f"after{number}"))
+    for soak in plain, sharded:
+        if soak.reached:
+            report("resumed to the end", soak.run_undisturbed("last"))
     totals = ", ".join(f"{count} {kind}" for kind, count in counts.items())
     print(f"{len(rounds)} rounds with seed {args.seed}: {totals}")
     if counts.total():

@@ -1,10 +1,13 @@
 """The faults, and how a job has to end after each."""
 
+import contextlib
 import random
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import psutil
 
 from . import inject
 from .job import RANKS, Job, Stuck
@@ -25,6 +28,8 @@ class Fault:
     nodes: tuple[int, ...] = (1, 1, 2)
     # Strike while the job is still starting, and not between its steps.
     early: bool = False
+    # In the run of the Trainer script under ZeRO-3, on one of these numbers of ranks.
+    sharded_on: tuple[int, ...] = ()
 
 
 def to_rank(number: int) -> Action:
@@ -92,6 +97,31 @@ def kill_a_neighbour(job: Job, rng: random.Random) -> None:
     job.launchers[0].terminate()
 
 
+def survives(action: Action, says: str = "") -> Action:
+    """The job has to go on after `action`. It is then told to save and stop."""
+
+    def then_stop(job: Job, rng: random.Random) -> None:
+        action(job, rng)
+        job.wait_for(lambda: any(says in log.read_text() for log in job.logs), repr(says))
+        job.wait_for_steps(2)
+        job.launchers[0].terminate()
+
+    return then_stop
+
+
+def pause_all(job: Job, rng: random.Random) -> None:
+    """As `scontrol suspend` does, with one rank waiting for the other."""
+    job.rank(rng.randrange(RANKS)).suspend()
+    time.sleep(2)
+    processes = job.processes()
+    for number, seconds in (signal.SIGSTOP, inject.LONG), (signal.SIGCONT, 0):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(seconds)
+
+
+_SLOW = "slow work done"
 _SOON = ("launch.timeout=8",)
 _TERM, _KILL = signal.SIGTERM, signal.SIGKILL
 FAULTS = (
@@ -122,5 +152,24 @@ FAULTS = (
         "cannot write",
         saves=True,
         settings=("launch.run_dir=/dev/null/run",),
+    ),
+    Fault("a rank is slow", survives(to_rank(inject.WORK), _SLOW), 143, "", True, _SOON),
+    Fault("the job is paused", survives(pause_all), 143, saves=True, settings=_SOON),
+    *(
+        Fault(name, survives(to_rank(number), _SLOW), 143, "", True, _SOON, sharded_on=(2,))
+        for name, number in [("a slow save", inject.SLOW_SAVE), ("a skewed save", inject.LATE_SAVE)]
+    ),
+    Fault("a kill during a sharded save", kill_during_save, 137, "SIGKILL", sharded_on=(2,)),
+    Fault(
+        "a sharded rank hangs", to_rank(inject.HANG), 1, "misbehave", False, _SOON, sharded_on=(2,)
+    ),
+    Fault(
+        "SIGUSR1 on another number of ranks",
+        to_launcher(signal.SIGUSR1),
+        138,
+        "SIGUSR1: saving step",
+        saves=True,
+        nodes=(1,),
+        sharded_on=(1, 3),
     ),
 )

@@ -25,7 +25,9 @@ class Stuck(Exception):
 
 
 class Job:
-    def __init__(self, folder: Path, name: str, arguments: list[str], nodes: int = 1) -> None:
+    def __init__(
+        self, folder: Path, name: str, arguments: list[str], nodes: int = 1, ranks: int = RANKS
+    ) -> None:
         self.folder, self.mark = folder, secrets.token_hex(8)
         self.arguments = arguments
         self.logs = [folder / f"{name}-node{node}.log" for node in range(nodes)]
@@ -38,7 +40,7 @@ class Job:
         environ = {**os.environ, MARK: self.mark, "TMPDIR": str(self.temp)}
         self.launchers = []
         for node, log in enumerate(self.logs):
-            flags = [f"--nproc-per-node={RANKS // nodes}", f"--nnodes={nodes}"]
+            flags = [f"--nproc-per-node={ranks // nodes}", f"--nnodes={nodes}"]
             if nodes > 1:
                 flags += [f"--node-rank={node}", f"--rdzv-endpoint={endpoint}"]
             with open(log, "w") as file:

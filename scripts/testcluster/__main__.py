@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import newer_slurm
 from .configure import configure
 from .hosts import FOLDER_VARIABLE, Cluster, become, reap_until, wait_for
 
@@ -14,6 +15,8 @@ PACKAGES = {
     "munged": "munge",
     "sshd": "openssh-server",
     "ip": "iproute2",
+    "mpirun": "openmpi-bin",
+    "patchelf": "patchelf",
 }
 
 
@@ -43,6 +46,10 @@ def outside(command: list[str]) -> int:
         sys.exit("The test cluster needs root, for its namespaces. A container is a good place.")
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     install()
+    # SYSTEM_SLURM=1 tests the system's own, also an older one.
+    if newer_slurm.is_needed() and not os.environ.get("SYSTEM_SLURM"):
+        newer_slurm.install()
+        os.environ["PATH"] = f"{newer_slurm.PROGRAMS}:{os.environ['PATH']}"
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="cluster-") as folder:
         kept = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}

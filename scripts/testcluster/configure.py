@@ -1,10 +1,14 @@
 """The cluster's keys and config files. Those that stand in for the machine's are bind mounts."""
 
 import os
+import shutil
+import stat
 from pathlib import Path
 
+from . import newer_slurm
 from .hosts import ADDRESSES, NODES, run
 
+GPUS = 2
 SLURM = """\
 ClusterName=test
 SlurmctldHost=head
@@ -27,7 +31,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MailProg=/bin/true
 ReturnToService=2
-NodeName=node[0-1] CPUs=8
+GresTypes=gpu
+NodeName=node[0-1] CPUs=8 Gres=gpu:{gpus}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
@@ -56,6 +61,18 @@ Host *
 """
 
 
+def _configure_slurm(folder: Path) -> None:
+    text = SLURM.format(folder=folder, gpus=GPUS)
+    if newer_slurm.PROGRAMS in Path(shutil.which("slurmd") or "").parents:
+        text += f"PluginDir={newer_slurm.plugins()}\n"
+        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+    (folder / "slurm.conf").write_text(text)
+    # Slurm only counts these devices, and names them in CUDA_VISIBLE_DEVICES.
+    for number in range(GPUS):
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{GPUS - 1}]\n")
+
+
 def configure(folder: Path) -> None:
     for name in ("state", "local"):
         (folder / name).mkdir()
@@ -65,7 +82,7 @@ def configure(folder: Path) -> None:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / f"{name}.key")
     known = (f"{node} {(folder / f'{node}.key.pub').read_text()}" for node in NODES)
     (folder / "known_hosts").write_text("".join(known))
-    (folder / "slurm.conf").write_text(SLURM.format(folder=folder))
+    _configure_slurm(folder)
     (folder / "sshd_config").write_text(SSHD.format(folder=folder))
 
     hosts = {"localhost": "127.0.0.1", **ADDRESSES}

@@ -1,6 +1,7 @@
 """The hosts: boot one, run a command on it, pull its plug or its cable."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -109,7 +110,7 @@ class Cluster:
 
 def _run_node(node: str, folder: Path) -> None:
     become(node, folder)
-    subprocess.Popen(["slurmd", "-D", "-c", "-N", node])
+    subprocess.Popen(["slurmd", "-D", "-c", "-N", node, "-d", str(shutil.which("slurmstepd"))])
     options = [f"-oListenAddress={ADDRESSES[node]}", f"-oHostKey={folder}/{node}.key"]
     subprocess.Popen(["/usr/sbin/sshd", "-D", "-e", "-f", f"{folder}/sshd_config", *options])
     wait_for(lambda: run("ss", "--no-header", "-ltn", "sport = :22"), "sshd", 30)

@@ -18,7 +18,7 @@ from scripts.soak.__main__ import Soak
     ],
 )
 def test_a_lost_checkpoint_is_seen(tmp_path, saves, resumed, lost):
-    soak = Soak(tmp_path, train=False)
+    soak = Soak(tmp_path / "soak", tmp_path / "counting.py")
     soak.reference = {step: float(step) for step in range(1, 9)}
     first = SimpleNamespace(losses=lambda: list(soak.reference.items())[:5])
     assert soak.check_losses(first, saves=saves) == []

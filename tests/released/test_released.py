@@ -71,7 +71,7 @@ def test_the_keys_of_explain(capfd):
 
 
 def test_the_keys_of_compare():
-    trial = Trial([[1.0]], 0, False, False, 1.0, 1.0, 1, 1)
+    trial = Trial([[1.0]], 0, False, False, [1.0], 1.0, 1, 1)
     assert set(NAMES["json_keys"]["compare"]) <= set(keys_of(verdict(trial, trial, None)))
 
 

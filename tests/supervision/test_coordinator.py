@@ -64,9 +64,29 @@ def test_a_missing_node_is_named_with_its_host():
 
 def test_time_spent_waiting_for_a_compile_on_another_node_does_not_count():
     step = running()
-    assert not step(500, {"waited": 500}, {"busy": "rank 1 is compiling"}).halt
+    assert not step(500, {"waited": 500}, {"busy": "rank 1 is compiling", "working": True}).halt
     assert not step(599, {"waited": 599}).halt
     assert step(601, {"waited": 601}).halt == "hang"
+
+
+def test_a_compile_that_does_no_work_is_a_hang_in_the_end():
+    step, compiling = running(), {"busy": "rank 1 is compiling"}
+    halts = [step(now, {"waited": now}, compiling).halt for now in range(0, 400, 50)]
+    assert halts == [""] * 6 + ["hang"] * 2
+
+
+def test_the_scripts_longer_time_out_holds():
+    step = running()
+    assert not step(1, {"asked_timeout": 7200}).halt
+    assert not step(7000, {"waited": 7000}).halt
+    assert step(7300, {"waited": 7300}).halt == "hang"
+
+
+def test_ranks_that_are_all_in_their_own_code_are_named_and_live(capsys):
+    step = running()
+    states = [{"collectives": 5, "places": [(n, "idle at train.py:7")]} for n in range(2)]
+    assert not any(step(now, *states).halt for now in range(1, 500, 10))
+    assert capsys.readouterr().err.count("ranks 0-1 are idle at train.py:7") == 3
 
 
 def test_a_lost_node_is_the_cause_and_not_the_errors_that_it_causes():

@@ -1,12 +1,14 @@
 """The watchdog ends a job whose ranks wait for one another, and no other."""
 
+import time
+
 
 def test_the_rank_that_differs_is_shown(start):
     job = start(
         """
-        import re, torch, torch.distributed as dist
+        import ctypes, torch, torch.distributed as dist
         def read_data(): time.sleep(600)
-        def hold_the_gil(): re.match("(a+)+$", "a" * 80 + "b")
+        def hold_the_gil(): ctypes.PyDLL(None).sleep(600)
         def suspend(): os.kill(os.getpid(), signal.SIGSTOP)
         def gather():
             work = dist.all_reduce(torch.ones(1), async_op=True)
@@ -77,6 +79,31 @@ def test_compiling_building_and_long_work_of_all_ranks_are_not_hangs(start):
             work.wait()
         time.sleep(LONG)
 
+        # One rank works alone: with the processor, with the disk, and through a remote service.
+        def compute():
+            end = time.monotonic() + LONG
+            while time.monotonic() < end: pass
+        def write():
+            end = time.monotonic() + LONG
+            while time.monotonic() < end: Path("part").write_text("x"); time.sleep(0.2)
+        def call():
+            for number in range(LONG * 5): time.sleep(0.2)
+        for work in compute, write, call:
+            if RANK == 1:
+                work()
+            dist.barrier()
+
+        # Rank 0 starts a collective early, and does not wait for it.
+        early = None if RANK else dist.all_reduce(torch.ones(1), async_op=True)
+        time.sleep(LONG)
+        (early or dist.all_reduce(torch.ones(1), async_op=True)).wait()
+
+        # The whole job is paused while rank 0 waits.
+        if RANK == 1:
+            mark("pause")
+            wait_for("continued")
+        dist.barrier()
+
         # Rank 0 is nearly always inside recv, but never in the same one for long.
         for _ in range(LONG * 10):
             if RANK == 1:
@@ -85,7 +112,14 @@ def test_compiling_building_and_long_work_of_all_ranks_are_not_hangs(start):
         dist.destroy_process_group()
         time.sleep(LONG * (1 - RANK))
         """,
-        timeout=2.5,
+        timeout=3,
     )
+    job.until_marked("pause-1")
+    processes = job.processes()
+    for action, seconds in ("suspend", 4), ("resume", 0):
+        for process in processes:
+            getattr(process, action)()
+        time.sleep(seconds)
+    (job.folder / "continued").touch()
     job.ends_with(0)
     assert "rank 1 is compiling" in job.stderr

@@ -1,8 +1,14 @@
 """Trained weights are never lost."""
 
+import contextlib
 import copy
+import errno
+import gc
 import os
 import shutil
+import socket
+import time
+import weakref
 from pathlib import Path
 
 import deepspeed
@@ -18,7 +24,7 @@ from transformers import AutoModelForCausalLM
 from launcher.cli import main
 from launcher.weights.files import write_safetensors
 from tests.jobs import COMPILED, RELEASING
-from tests.support import ROOT
+from tests.support import ROOT, mylaunch
 
 EAGER = {"deepspeed": {"zero_optimization": RELEASING}}
 CHECKPOINT = ROOT / "tests/released/output/checkpoint-3"
@@ -151,3 +157,155 @@ def test_export_overwrites_nothing(tmp_path):
     (tmp_path / "mine").write_text("kept")
     assert main(["export", str(CHECKPOINT), str(tmp_path)]) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@on_two_ranks
+def test_save_pretrained_holds_one_file_on_one_rank(monkeypatch):
+    hub, held, peaks = ours("weights.exchange").Exchange, [], [0]
+    fetch = hub.fetch
+
+    def counted(self, parameters):
+        wholes = fetch(self, parameters)
+        held.extend(map(weakref.ref, wholes))
+        peaks.append(sum(whole.nbytes for ref in held if (whole := ref()) is not None))
+        return wholes
+
+    model = models.llama(20, tie_word_embeddings=True)
+    engine_for(model, sgd(model))
+    expected = whole(model)
+    monkeypatch.setattr(hub, "fetch", counted)
+    model.save_pretrained("streamed", max_shard_size=16_000)
+    deepspeed.comm.barrier()
+    assert 0 < max(peaks) < 20_000 if RANK == 0 else peaks == [0]
+    assert sum(weight.nbytes for weight in expected.values()) > 170_000
+    assert_equal_weights(loaded("streamed"), expected)
+    assert not hasattr(model, "hf_device_map")
+
+
+@on_two_ranks
+def test_experts_are_saved_in_their_original_format():
+    model = models.mixtral(2)
+    expected = whole(model)
+    engine_for(model, sgd(model))
+    model.save_pretrained("experts", max_shard_size=40_000)
+    deepspeed.comm.barrier()
+    assert_equal_weights(loaded("experts"), expected)
+
+
+@on_two_ranks
+def test_a_save_that_fails_leaves_the_previous_one(monkeypatch):
+    engine, expected = trained_llama()
+    engine.module.save_pretrained("kept", max_shard_size=8000)
+    engine.save_checkpoint("kept", "tag")
+    engine.save_16bit_model("kept")
+    deepspeed.comm.barrier()
+    train(engine, tokens(RANK))
+    before = {path: path.read_bytes() for path in Path("kept").rglob("*") if path.is_file()}
+    deepspeed.comm.barrier()
+
+    def fills_the_disk(_, path, **__):
+        Path(path).write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched:
+        patched.setattr("transformers.modeling_utils.safe_save_file", fills_the_disk)
+        patched.setattr(torch, "save", fills_the_disk)
+        with pytest.raises(OSError, match="No space"):
+            engine.save_checkpoint("kept", "tag")
+        for save in engine.module.save_pretrained, engine.save_16bit_model:
+            with pytest.raises(OSError) if RANK == 0 else contextlib.nullcontext():
+                save("kept")
+    deepspeed.comm.barrier()
+    visible = (path for path in Path("kept").rglob("*") if "/." not in str(path))
+    assert {path: path.read_bytes() for path in visible if path.is_file()} == before
+    deepspeed.comm.barrier()
+
+    expected = whole(engine.module)
+    engine.module.save_pretrained("kept")
+    engine.save_checkpoint("kept", "tag")
+    assert_equal_weights(loaded("kept"), expected)
+    assert [path.name for path in Path("kept").glob("model*")] == ["model.safetensors"]
+    assert not list(Path("kept").glob(".*"))
+
+
+@on_two_ranks
+def test_a_late_rank_is_waited_for_where_none_can_fetch(monkeypatch):
+    engine, expected = trained_llama()
+    monkeypatch.setattr(ours("weights.saving"), "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(ours("weights.exchange"), "can_fetch", lambda _: False)
+    monkeypatch.setattr(ours("weights.exchange").current(), "_timeout", 0.4)
+    time.sleep(RANK)
+    engine.save_16bit_model("late")
+    time.sleep(RANK)
+    engine.save_checkpoint("late")
+    assert_equal_weights(torch.load("late/pytorch_model.bin"), expected)
+
+
+@on_two_ranks
+def test_a_shard_is_kept_until_all_ranks_have_let_go():
+    engine, expected = trained_llama()
+    model, shards = engine.module, ours("weights.exchange")._shards
+    ids = {weight.ds_id for weight in model.parameters()}
+    alive = weakref.ref(model.lm_head.weight)
+    engine.destroy()
+    del engine
+    for leaving in 1, 0:
+        if RANK == 0 and not leaving:
+            assert_equal_weights(model.state_dict(), expected)
+        if leaving == RANK:
+            del model
+            gc.collect()
+            assert alive() is None
+        deepspeed.comm.barrier()
+    deadline = time.monotonic() + 20
+    while ids & shards.keys():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@on_two_ranks
+def test_the_memory_guard_counts_the_other_ranks_of_the_node(monkeypatch):
+    engine, expected = trained_llama()
+    size, hub = sum(w.nbytes for w in expected.values()), ours("weights.exchange").current()
+    monkeypatch.setattr(ours("runtime.host_memory"), "available", lambda: size * 3 // 2)
+    if RANK == 0:
+        engine.module.state_dict()
+        hub.store.add(f"fetching/{socket.gethostname()}", size)
+        with pytest.raises(ours("errors").MylaunchError, match="for other ranks"):
+            engine.module.state_dict()
+        hub.store.add(f"fetching/{socket.gethostname()}", -size)
+    deepspeed.comm.barrier()
+
+
+@on_two_ranks
+@pytest.mark.parametrize("has_base", [True, False])
+def test_export_merges_an_adapter_in_bf16(has_base, tmp_path):
+    base = models.llama(2, tie_word_embeddings=True)
+    torch.save(base.state_dict(), tmp_path / "pytorch_model.bin")
+    base.config.save_pretrained(tmp_path)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False))
+    engine = engine_for(model, sgd(model))
+    train(engine, tokens(RANK))
+    engine.save_checkpoint(f"lora-{has_base}", exclude_frozen_parameters=not has_base)
+    command = ["export", f"lora-{has_base}", str(tmp_path / "out"), "--merge", "--dtype=bf16"]
+    expected = whole(model.merge_and_unload())
+    # The command runs in a process of its own, where nothing is sharded.
+    done = (
+        mylaunch(*command, *([] if has_base else ["--base", tmp_path]), cwd=".") if RANK else None
+    )
+    if done:
+        assert done.returncode == 0, done.stderr
+        found = load_file(tmp_path / "out/model.safetensors")
+        assert {weight.dtype for weight in found.values()} == {torch.bfloat16}
+        torch.testing.assert_close(
+            {k: v.float() for k, v in found.items()}, expected, atol=5e-3, rtol=1e-2
+        )
+    deepspeed.comm.barrier()
+
+
+def test_export_in_bf16(tmp_path, capsys):
+    assert main(["export", str(CHECKPOINT), str(tmp_path / "model"), "--dtype", "bf16"]) == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.bfloat16
+    assert load_file(tmp_path / "model/model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
+    assert main(["export", str(CHECKPOINT), str(tmp_path / "merged"), "--merge"]) == 2
+    assert "no PEFT adapter" in capsys.readouterr().err

@@ -38,7 +38,7 @@ def main() -> int:
             f"{allowed}. Submit it again to go on."
         )
     if used:
-        say(f"job {slurm.job_id} starts again (requeue {used}). Resuming is the script's part.")
+        say(f"job {slurm.job_id} starts again (requeue {used})")
     received: list[int] = []
     # Also on one node: Slurm warns a job's steps of pre-emption, and not its batch script.
     status = step.run_step(job, slurm, received=received)

@@ -14,7 +14,7 @@ GLOO, NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 class Collectives:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, str], tuple[int, int]] = {}
-        self._unfinished: bool | None = None
+        self._unfinished: str | None = None
 
     @property
     def started(self) -> int:
@@ -35,15 +35,15 @@ class Collectives:
             self._counts, self._unfinished = counts, None
         return changed
 
-    def unfinished(self) -> bool:
+    def unfinished(self) -> str:
+        """The recorder that has a collective under way, or nothing."""
         if self._unfinished is None:
             behind = {key[0] for key, (started, done) in self._counts.items() if started > done}
             # Gloo's threads finish out of order, so its counts can differ with nothing left to
             # do. The entries settle that; they cost more, so they are read once in each wait.
-            self._unfinished = NCCL in behind or (
-                GLOO in behind
-                and any(not entry["retired"] for entry in _read(GLOO, True).get("entries", []))
-            )
+            entries = _read(GLOO, True).get("entries", []) if behind == {GLOO} else []
+            in_gloo = any(not entry["retired"] for entry in entries)
+            self._unfinished = NCCL if NCCL in behind else GLOO if in_gloo else ""
         return self._unfinished
 
 

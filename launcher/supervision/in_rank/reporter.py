@@ -37,7 +37,7 @@ class Reporter:
             multiprocessing.current_process()._config["tempdir"] = channel.temp_dir  # type: ignore[attr-defined]
 
         self._thread = threading.Thread(
-            target=self._watch, args=(channel.interval,), name="mylaunch-watchdog", daemon=True
+            target=self._watch, args=(channel,), name="mylaunch-watchdog", daemon=True
         )
         # The thread inherits the mask, so signals keep interrupting the script's own thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -57,9 +57,9 @@ class Reporter:
             return False
         return True
 
-    def _watch(self, interval: float) -> None:
-        sampler = Sampler()
-        while self.send(sampler.sample()) and not self._exiting.wait(interval):
+    def _watch(self, channel: Channel) -> None:
+        sampler = Sampler(channel.timeout)
+        while self.send(sampler.sample()) and not self._exiting.wait(channel.interval):
             pass
 
     def _stop(self) -> None:

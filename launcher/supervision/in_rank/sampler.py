@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import FrameType
+from typing import Any
 
 from ...config import agreement
-from ...runtime.callers import STANDARD_LIBRARY
+from ...runtime import ranks, running_time
+from ...runtime.callers import STANDARD_LIBRARY, is_users_file
 from ..reports import Sample
 from ..stacks import Frame
 from . import op_locks
-from .collectives import Collectives
+from .collectives import NCCL, Collectives
 
 _COMPILING = re.compile(
     r"/torch/_dynamo/convert_frame\.py|/triton/(compiler/|runtime/(build|autotuner)\.py)"
@@ -51,35 +53,69 @@ def busy(reason: str) -> Iterator[None]:
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         self._main = threading.main_thread().ident or 0
         self._main_clock = time.pthread_getcpuclockid(self._main)
         self._collectives = Collectives()
         self._wait: object = None
-        self._since = 0.0
+        self._timeout, self._since = timeout, 0.0
+        self._last_met = running_time.now()
+        self._numbers: list[Any] | None = None
 
     def sample(self) -> Sample:
         threads = _current_frames()
         stacks = {ident: _stack(frame) for ident, frame in threads.items()}
-        stack = stacks.get(self._main, [])
+        stack, main = stacks.get(self._main, []), threads.get(self._main)
         progressed = self._collectives.refresh()
         # On a GPU the backward pass, and so its compilation, runs in another thread.
         work = next(
             filter(None, (_work_in(f.file, f.function) for s in stacks.values() for f in s)), None
         )
-        wait = None if work or progressed else self._current_wait(threads.get(self._main))
-        now = time.monotonic()
-        if wait is None or wait != self._wait:
-            self._since = now
-        self._wait = wait
-        if wait is not None:
-            return Sample(stack, now - self._since, None, self._collectives.started)
-        return Sample(stack, None, work or next(iter(_busy_with), None), self._collectives.started)
+        elsewhere = work and not any(_work_in(frame.file, frame.function) for frame in stack)
+        wait = None if elsewhere or progressed else self._current_wait(main)
+        now, goes_on = running_time.now(), wait is not None and wait == self._wait
+        self._wait, self._since = wait, self._since if goes_on else now
+        if progressed or goes_on:
+            self._last_met = now
+        ranks.waited = now - self._since
+        return Sample(
+            stack,
+            ranks.waited if goes_on else None,
+            None if goes_on else work or next(iter(_busy_with), None),
+            self._collectives.started,
+            moves=bool(_busy_with) or self._counts_on(main, now),
+            asked_timeout=ranks.asked_timeout,
+            watchdog=threading.get_native_id(),
+        )
+
+    def _counts_on(self, frame: FrameType | None, now: float) -> bool:
+        """Whether a loop that uses no processor, as one that calls a service, has got further.
+
+        Python 3.11 keeps the variables that were read alive, so they are read only late.
+        """
+        before, self._numbers = self._numbers, None
+        if now - self._last_met < self._timeout / 4:
+            return False
+        self._numbers = []
+        while frame:
+            if is_users_file(frame.f_code.co_filename):
+                values = list(frame.f_locals.values())
+                self._numbers += [value for value in values if type(value) in (int, str)]
+            frame = frame.f_back
+        return before is not None and before != self._numbers
 
     def _current_wait(self, frame: FrameType | None) -> object:
         """None if the rank does not wait, else a value that stays equal while that wait lasts."""
-        if self._collectives.unfinished():
-            return "collective"
+        if ranks.current_wait:
+            return ranks.current_wait
+        if frame and (recorder := self._collectives.unfinished()):
+            if "is_completed" in frame.f_code.co_names:
+                return "polling"
+            # A script may start a collective early, and do its own work meanwhile. A thread that
+            # is blocked stays at one instruction; for a GPU it spins there, and else it sleeps.
+            if "sleep(" not in _place(frame).source:
+                clock = 0 if recorder == NCCL else time.clock_gettime_ns(self._main_clock)
+                return frame, frame.f_lasti, clock
         # What the flight recorder does not see: set-up, gloo's send and recv, DeepSpeed's own op.
         while frame and frame.f_code.co_filename.endswith(_DISPATCHING):
             frame = frame.f_back

@@ -5,14 +5,23 @@ and are set group by group: DeepSpeed's extra groups never see the default group
 https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/distributed_c10d.py
 """
 
-from datetime import timedelta
 from typing import Any
 
+from ...runtime import ranks
+from ...runtime.callers import called_by_a_library
 from ...runtime.seams import bind, wraps
 
-# About as long as fits in the 32-bit milliseconds that poll() takes.
-NEVER = timedelta(days=24)
 C10D = "torch.distributed.distributed_c10d"
+# What torch, DeepSpeed, accelerate and the Trainer pass on when the script names no time-out.
+LIBRARY_DEFAULTS = (600, 1800)
+
+
+def _note(timeout: Any) -> None:
+    """If the script asks for more than `launch.timeout`, the longer one holds."""
+    if timeout is not None and timeout < ranks.NEVER:
+        seconds = timeout.total_seconds()
+        if seconds not in LIBRARY_DEFAULTS or not called_by_a_library():
+            ranks.asked_timeout = max(ranks.asked_timeout, seconds)
 
 
 # Every other way to make a group ends in the second, or inherits its parent's time-out.
@@ -20,5 +29,14 @@ C10D = "torch.distributed.distributed_c10d"
 @wraps(C10D, "_new_group_with_tag", "timeout")
 def without_timeout(original: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, *args, **kwargs)
-    call.arguments["timeout"] = NEVER
+    _note(call.arguments.get("timeout"))
+    call.arguments["timeout"] = ranks.NEVER
     return original(*call.args, **call.kwargs)
+
+
+@wraps("accelerate.state", "PartialState.__init__")
+@wraps("deepspeed.comm.comm", "init_distributed", "timeout")
+def also_when_the_group_exists(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer's `ddp_timeout` and accelerate's InitProcessGroupKwargs come this way."""
+    _note(kwargs.get("timeout"))
+    return original(*args, **kwargs)

@@ -71,7 +71,7 @@ class Activations:
             self.blocks = [b for b in reversed(self.kinds) if b is block or b in self.blocks]
 
     def prices(self, sizes: Sizes, frugal: Measurement) -> list[float]:
-        """A recompute holds a block's activations too, so a frugal peak bounds those not counted."""
+        """A recompute holds a block's activations too, so a frugal peak is a bound for them."""
         scale = max(growth(sizes, frugal.sizes), 1)
         counted = {kind: n * _scale(sizes, then) for kind, (n, then) in self.counted.items()}
         return [

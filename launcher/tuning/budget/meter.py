@@ -42,7 +42,7 @@ class GpuMeter:
 
 
 class HostMeter:
-    """Figures are resident sizes. malloc keeps freed memory, so its own count gives what is used."""
+    """Figures are resident sizes. malloc keeps freed memory, so its own count says what is used."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

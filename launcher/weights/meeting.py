@@ -1,0 +1,60 @@
+"""Find out whether all ranks make a call, through the job's store. A collective would hang."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from ..runtime import ranks, running_time
+from . import exchange
+
+_calls: Counter[tuple[int, str]] = Counter()
+_last_keys: list[str] = []
+
+
+def all_come(call: str, patience: float = math.inf) -> bool:
+    """All ranks that ask get the same answer.
+
+    False after `patience` seconds, when another rank's script has ended, or when another has gone
+    on to wait for this one. A rank that is only slow is waited for.
+    """
+    hub = exchange.current()
+    if _calls and next(iter(_calls))[0] != hub.steps:
+        _calls.clear()
+    _calls[hub.steps, call] += 1
+    key = f"{call}/{hub.steps}/{_calls[hub.steps, call]}"
+    present = hub.store.add(key, 1)
+    is_first, next_question = present == 1, hub.timeout / 4
+    exchange.place.waiting = patience == math.inf
+    with ranks.waiting():
+        for waited in polls(patience):
+            if present == hub.ranks or hub.store.add("ended", 0):
+                break
+            if hub.store.check([f"{key}/verdict"]) or hub.store.check([f"{key}/passed"]):
+                break
+            # In time for the weights to be rescued, before the job counts as hung.
+            if is_first and waited > next_question:
+                hub.ask_who_has_passed(f"{key}/passed")
+                next_question += hub.timeout / 8
+            present = hub.store.add(key, 0)
+    exchange.place.waiting = False
+    verdict = "all" if present == hub.ranks else "some"
+    if hub.store.compare_set(f"{key}/verdict", "", verdict) != b"all":
+        return False
+    forget_earlier_keys([key, f"{key}/verdict"] if is_first else [])
+    return True
+
+
+def forget_earlier_keys(keys: list[str]) -> None:
+    """All ranks are here, so none still looks at the keys of the time before."""
+    for key in _last_keys:
+        exchange.current().store.delete_key(key)
+    _last_keys[:] = keys
+
+
+def polls(seconds: float) -> Iterator[float]:
+    """The time waited so far, at growing intervals."""
+    start = running_time.now()
+    while (waited := running_time.now() - start) < seconds:
+        yield waited
+        time.sleep(min(waited / 4, exchange.POLL_SECONDS))

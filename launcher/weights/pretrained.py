@@ -1,0 +1,77 @@
+"""`save_pretrained` under ZeRO-3: a file at a time, on the rank that writes, and all or nothing.
+
+Alone it writes empty placeholders, and deletes the previous model's files before it has new ones.
+It can stream a model that is offloaded to disk, so a sharded one is presented to it as such:
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/modeling_utils.py
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..runtime import ranks
+from ..runtime.seams import bind, wraps
+from ..runtime.zero import engines, full_shape
+from . import exchange
+from .files import file_bytes, replacing
+from .whole import is_streamable, one_whole, with_whole_weights
+
+MODULE = "transformers.modeling_utils"
+_streamed: dict[str, Any] = {}
+
+
+@wraps(MODULE, "PreTrainedModel.save_pretrained", "state_dict", "max_shard_size")
+def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, model, *args, **kwargs)
+    given = call.arguments
+    folder = Path(given["save_directory"])
+    is_parallel = getattr(model.config, "distributed_config", None) or folder.is_file()
+    if is_parallel or not (engines() or exchange.serving()):
+        return original(model, *args, **kwargs)
+    if not _writes(model, given.get("is_main_process", True)):
+        folder.mkdir(parents=True, exist_ok=True)
+        return None
+    with contextlib.ExitStack() as stack:
+        if given.get("state_dict") is None and exchange.serving():
+            given.setdefault("max_shard_size", file_bytes())
+            given["state_dict"] = stack.enter_context(_weights_of(model))
+        given["save_directory"] = str(stack.enter_context(replacing(folder)))
+        named = {"repo_id": folder.name} if given.get("push_to_hub") else {}
+        return original(*call.args, **named | call.kwargs)
+
+
+def _writes(model: Any, is_main_process: bool) -> bool:
+    """Older releases write on every rank that calls. There the first one does it for all."""
+    if hasattr(model, "should_save_on_this_rank"):
+        return model.should_save_on_this_rank(is_main_process)
+    return is_main_process and ranks.rank() == 0
+
+
+@contextlib.contextmanager
+def _weights_of(model: Any) -> Iterator[dict[str, Any]]:
+    state = model.state_dict(keep_vars=True)
+    if getattr(model, "_hf_peft_config_loaded", False) or not is_streamable(state):
+        yield with_whole_weights(state, "save_pretrained")
+        return
+    sharded = {id(weight): weight for weight in state.values() if hasattr(weight, "ds_id")}
+    stand_ins = {key: w.new_empty(full_shape(w), device="meta") for key, w in sharded.items()}
+    device_map = vars(model).get("hf_device_map")
+    vars(model)["hf_device_map"] = {"": "disk"}
+    _streamed.update(state)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
+            yield {name: stand_ins.get(id(value), value) for name, value in state.items()}
+    finally:
+        _streamed.clear()
+        del vars(model)["hf_device_map"]
+        vars(model).update({"hf_device_map": device_map} if device_map else {})
+
+
+@wraps(MODULE, "load_offloaded_parameter", "model", "param_name")
+def fetch_for_its_file(original: Any, model: Any, param_name: str, *args: Any) -> Any:
+    if param_name in _streamed:
+        return one_whole(_streamed[param_name])
+    return original(model, param_name, *args)

@@ -1,0 +1,68 @@
+"""accelerate's own counters after a resume on another number of ranks.
+
+https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/scheduler.py
+"""
+
+import math
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from ..runtime.seams import wraps
+from .resharding import SAVED_ON
+
+# On a scheduler, and so in its state dict: its steps for one update, if not accelerate's number.
+PACE = "_mylaunch_pace"
+
+
+@wraps("accelerate.accelerator", "Accelerator.load_state")
+def load_state(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(accelerator, *args, **kwargs)
+    counts = [vars(model).pop(SAVED_ON) for model in accelerator._models if SAVED_ON in vars(model)]
+    if counts:
+        # It counts micro-batches, of which a step may now have another number.
+        accelerator.step = 0
+        for wrapper in accelerator._schedulers:
+            if type(wrapper).__name__ == "AcceleratedScheduler":
+                _keep_the_schedule(wrapper, counts[0], accelerator.num_processes)
+    return result
+
+
+def _keep_the_schedule(wrapper: Any, before: int, now: int) -> None:
+    """accelerate steps a scheduler once for each rank, and scripts often scale its lengths to suit.
+
+    A scheduler's state dict has those lengths, so it keeps its pace. A lambda's are the new run's.
+    """
+    scheduler = wrapper.scheduler
+    if wrapper.split_batches or not wrapper.step_with_optimizer or PACE in vars(scheduler):
+        return
+    if not hasattr(scheduler, "lr_lambdas"):
+        vars(scheduler)[PACE] = before
+        return
+    scaled = scheduler.last_epoch * now // before
+
+    def gives_the_saved_rates(epoch: int) -> bool:
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        return torch.allclose(
+            torch.tensor([float(base * factor(epoch)) for base, factor in pairs]),
+            torch.tensor([float(rate) for rate in scheduler.get_last_lr()]),
+            atol=0,
+        )
+
+    if gives_the_saved_rates(scaled):
+        scheduler.last_epoch = scaled
+    else:
+        vars(scheduler)[PACE] = before
+
+
+@wraps("accelerate.scheduler", "AcceleratedScheduler.step")
+def step_at_the_saved_pace(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    pace = vars(wrapper.scheduler).get(PACE)
+    if pace is None or not wrapper.gradient_state.sync_gradients:
+        return original(wrapper, *args, **kwargs)
+    with patch.object(wrapper, "split_batches", True):
+        for _ in range(pace):
+            if wrapper.scheduler._step_count <= getattr(wrapper.scheduler, "total_steps", math.inf):
+                original(wrapper, *args, **kwargs)
+    return None

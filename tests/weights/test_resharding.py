@@ -1,0 +1,45 @@
+"""A checkpoint resumes on another number of ranks."""
+
+import shutil
+
+import models
+import pytest
+import torch
+from harness import RANK, engine_for, ours, refused, sgd, train
+from models import tokens
+
+from tests.jobs import RELEASING
+from tests.support import ROOT, mylaunch
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.timeout(600)
+def test_from_two_ranks_to_one_and_to_three(launch, tmp_path):
+    first = launch(tmp_path, {}, "resumable.py", "save")
+    assert first.status == 0, first.stderr
+    saved = contents(tmp_path / "saved")
+    assert not list(tmp_path.glob("saved/trainer/*/*.safetensors"))  # nobody asked for a gather
+    for ranks in 1, 3:
+        job = launch(tmp_path, {}, "resumable.py", f"on{ranks}", ranks=ranks)
+        assert job.status == 0, job.stderr
+        assert job.stderr.count(f"(step 2) from 2 ranks to {ranks}") == 6
+        assert "global batch" not in job.stderr
+        for file in tmp_path.glob("save-*.pt"):
+            found = torch.load(file.with_name(file.name.replace("save", f"on{ranks}")))
+            torch.testing.assert_close(found, torch.load(file), atol=2e-5, rtol=0, msg=file.name)
+    assert contents(tmp_path / "saved") == saved
+    assert not list(tmp_path.rglob(".mylaunch-*"))
+
+
+@pytest.mark.ranks({"deepspeed": {"zero_optimization": RELEASING}})
+def test_an_optimizer_that_cannot_be_converted(monkeypatch):
+    model = models.llama(1)
+    engine = engine_for(model, sgd(model))
+    train(engine, tokens(RANK))
+    engine.save_checkpoint("by-sgd")
+    monkeypatch.setattr(engine, "seq_dp_world_size", 4)
+    with refused("saved on 2 ranks", "Adam", "mylaunch export"):
+        engine.load_checkpoint("by-sgd")
