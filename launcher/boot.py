@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import types
 
 PRIVATE_NAME = "_mylaunch"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -18,14 +19,18 @@ def command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, os.path.abspath(__file__), module, *arguments]
 
 
-def _run() -> int:
-    if not sys.flags.safe_path:
-        del sys.path[0]
+def load(module: str) -> types.ModuleType:
     spec = importlib.util.spec_from_file_location(PRIVATE_NAME, os.path.join(FOLDER, "__init__.py"))
     assert spec and spec.loader
     sys.modules[PRIVATE_NAME] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    return importlib.import_module(f"{PRIVATE_NAME}.{sys.argv.pop(1)}").main()
+    return importlib.import_module(f"{PRIVATE_NAME}.{module}")
+
+
+def _run() -> int:
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    return load(sys.argv.pop(1)).main()
 
 
 if __name__ == "__main__":

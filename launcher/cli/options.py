@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..console import say
 from ..errors import Refusal
-from . import COMMANDS
-from .foreign_flags import NOT_NEEDED, SWITCHES, TRANSLATED
+from . import COMMANDS, foreign_values
+from .foreign_flags import NOT_NEEDED, SHORT, SWITCHES, TRANSLATED
 from .parser import Parser
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ class _SetsKey(argparse.Action):
     """Appends (flag as typed, key, value) to `flags`. A flag without a key is not needed here."""
 
     def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
-        args.flags = [*args.flags, (flag, self.const, "true" if self.nargs == 0 else value)]
+        key, fixed = self.const
+        args.flags = [*args.flags, (flag, key, fixed if self.nargs == 0 else value)]
 
 
 class _Once(argparse.Action):
@@ -47,12 +48,12 @@ class _Once(argparse.Action):
 def plan_parser(prog: str, description: str, **options: Any) -> Parser:
     """--config, --set and the launch flags."""
     parser = Parser(prog, description, **options)
-    parser.set_defaults(flags=[])
+    parser.set_defaults(flags=[], starts_here=False)
     parser.add_argument(
         "--config",
         metavar="FILE",
         action=_Once,
-        help="our YAML, a DeepSpeed JSON or an accelerate config",
+        help="our YAML, a DeepSpeed JSON or an accelerate config (default: the script's)",
     )
     parser.add_argument(
         "--config_file", "--config-file", dest="config", action=_Once, help=argparse.SUPPRESS
@@ -65,21 +66,21 @@ def plan_parser(prog: str, description: str, **options: Any) -> Parser:
         help="override one key, as in dynamo.backend=eager; repeatable",
     )
 
-    def add(*flags: str, key: str | None, help: str = argparse.SUPPRESS, **options: Any) -> None:
-        parser.add_argument(
-            *dict.fromkeys(flags), action=_SetsKey, const=key, dest="flags", help=help, **options
-        )
+    def add(*flags: str, key: str | None, value: str = "", **options: Any) -> None:
+        options = {"const": (key, value), "dest": "flags", "help": argparse.SUPPRESS} | options
+        parser.add_argument(*dict.fromkeys(flags), action=_SetsKey, **options)
 
     for name, (metavar, summary) in _LAUNCH_FLAGS.items():
         key = f"launch.{name.replace('-', '_')}"
         add(f"--{name}", key=key, metavar=metavar, help=summary, default=[])
         if "-" in name:
             add(_spellings(name)[1], key=key)
-    add("-H", key="launch.hostfile")
+    for flag, name in SHORT.items():
+        add(flag, key=f"launch.{name}")
     for name, key in TRANSLATED.items():
         add(*_spellings(name), key=key)
-    for name, key in SWITCHES.items():
-        add(*_spellings(name), key=key, nargs=0)
+    for name, (key, value) in SWITCHES.items():
+        add(*_spellings(name), key=key, value=value, nargs=0)
     for name, takes_value in NOT_NEEDED.items():
         add(*_spellings(name), key=None, nargs=None if takes_value else 0)
     return parser
@@ -87,7 +88,7 @@ def plan_parser(prog: str, description: str, **options: Any) -> Parser:
 
 def job_parser(prog: str, description: str) -> Parser:
     """`plan_parser`, and then a script with its own arguments."""
-    usage = "%(prog)s --config FILE [options] (SCRIPT | -m MODULE) [script arguments]"
+    usage = "%(prog)s [--config FILE] [options] (SCRIPT | COMMAND | -m MODULE) [its arguments]"
     parser = plan_parser(prog, description, usage=usage)
     parser.add_argument(
         "-m", "--module", action="store_true", help="run a module, as `python -m` does"
@@ -99,14 +100,14 @@ def job_parser(prog: str, description: str) -> Parser:
 
 def plan_from(args: argparse.Namespace) -> Plan:
     """Load the config with the flags on top, and print what was overridden or is not used."""
-    if not args.config:
-        raise Refusal(
-            "no config. Pass --config FILE before the script: our YAML, a DeepSpeed JSON or an "
-            "accelerate config."
-        )
     from ..config.load import load_plan
 
-    plan = load_plan(args.config, args.set, flags_from(args))
+    flags, config = flags_from(args), args.config
+    if config is None:
+        config = foreign_values.accelerates_default([flag for flag, _, _ in flags])
+    if config is None and args.starts_here:
+        flags += foreign_values.default_hostfile(flags)
+    plan = load_plan(config, args.set, flags)
     unneeded = [flag for flag, key, _ in args.flags if key is None]
     if unneeded:
         say(f"not needed with mylaunch, and not used: {', '.join(unneeded)}")
@@ -116,23 +117,17 @@ def plan_from(args: argparse.Namespace) -> Plan:
 
 
 def flags_from(args: argparse.Namespace) -> list[tuple[str, str, str]]:
-    flags = []
-    for flag, key, value in args.flags:
-        # Ways in which torchrun and deepspeed say "all the devices" or a fixed number of nodes.
-        if key in ("launch.nproc_per_node", "launch.nnodes") and value in ("gpu", "-1"):
-            value = "auto"
-        elif key == "launch.nnodes" and ":" in value:
-            value, _, most = value.partition(":")
-            if value != most:
-                raise Refusal(f"{flag} {value}:{most}: a job has a fixed size. Use --nnodes N.")
-        if key:
-            flags.append((flag, key, value))
-    return flags
+    # `--standalone` first, so that an `--nnodes` beside it wins wherever it stands.
+    typed = sorted(args.flags, key=lambda flag: flag[0] != "--standalone")
+    return [new for flag in typed if flag[1] for new in foreign_values.translate(*flag)]
 
 
 def job_from(args: argparse.Namespace) -> Job:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    problems = list(_script_problems(command, args))
+    from .scripts import installed
+
+    program = installed(command[0]) if command and not args.module else None
+    problems = [] if program else _script_problems(command, args)
     if problems and not args.config:
         raise Refusal(*problems)
     try:
@@ -143,12 +138,12 @@ def job_from(args: argparse.Namespace) -> Job:
         raise Refusal(*problems)
     from ..config.plan import Job
 
-    return Job(plan, command[0], tuple(command[1:]), args.module)
+    return Job(plan, program or command[0], tuple(command[1:]), args.module, program is not None)
 
 
 def _script_problems(command: list[str], args: argparse.Namespace) -> list[str]:
     if not command:
-        return ["nothing to run. Use `mylaunch --config FILE SCRIPT`, or see `mylaunch --help`."]
+        return ["nothing to run. Use `mylaunch SCRIPT`, or see `mylaunch --help`."]
     from .scripts import module_problem, script_problem
 
     problem = module_problem(command[0]) if args.module else script_problem(command[0], COMMANDS)

@@ -1,13 +1,13 @@
-"""`mylaunch --config FILE SCRIPT`: start a job."""
+"""`mylaunch SCRIPT`: start a job."""
 
-from .. import __version__
+from .. import __version__, console
 from . import COMMANDS
 from .options import job_from, job_parser
 
 _EXAMPLES = """\
 examples:
   mylaunch --config configs/z3_compile.yaml train.py --steps 100
-  mylaunch --config ds_config.json --set dynamo.backend=inductor train.py
+  mylaunch --set dynamo.backend=inductor train.py --deepspeed ds_config.json
   mylaunch --config job.yaml --nnodes 2 --node-rank 0 --rdzv-endpoint node0:29500 train.py
   mylaunch explain --config accelerate_config.yaml
 
@@ -27,9 +27,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"mylaunch {__version__}")
     if argv == ["help"]:
         argv = ["--help"]
+    parser.set_defaults(starts_here=True)
     args = parser.parse_args(argv)
-    job = job_from(args)
+    console.hold()
+    try:
+        job = job_from(args)
 
-    from ..cluster.launch import launch
+        from ..cluster.launch import launch
 
-    return launch(job, dry_run=args.dry_run)
+        return launch(job, dry_run=args.dry_run)
+    finally:
+        console.release()

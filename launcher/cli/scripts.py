@@ -1,7 +1,9 @@
 """Whether there is something to run, found out without running or importing any of it."""
 
 import os
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -11,6 +13,22 @@ from ..config.findings import nearest
 from ..config.reading.text import where_is
 
 
+def installed(name: str) -> str | None:
+    """The path of a command such as `trl`. That of our own environment comes first."""
+    is_a_launcher = name in ("torchrun", "accelerate", "deepspeed") or name.startswith("python")
+    if is_a_launcher or (os.path.exists(name) and not _is_program(name)):
+        return None
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return found and os.path.abspath(found)
+
+
+def _is_program(path: str) -> bool:
+    """As in `$(which trl)`, or a folder that only shares the command's name."""
+    if os.path.isdir(path):
+        return not os.path.exists(os.path.join(path, "__main__.py"))
+    return os.sep in path and not path.endswith((".py", ".pyz", ".zip"))
+
+
 def script_problem(script: str, commands: Iterable[str]) -> str | None:
     if os.path.isdir(script):
         if not os.path.exists(os.path.join(script, "__main__.py")):
@@ -18,7 +36,9 @@ def script_problem(script: str, commands: Iterable[str]) -> str | None:
     elif not os.path.exists(script):
         if command := nearest(script, commands, cutoff=0.75):
             return f"{script}: no such script. For the command, start with `mylaunch {command}`."
-        if script in ("launch", "run") or script.startswith("python"):
+        if script in ("launch", "run", "torchrun", "accelerate", "deepspeed") or script.startswith(
+            "python"
+        ):
             return f"{script}: no such script. Leave this word out, and name the script itself."
         return f"{script}: no such script. {where_is(Path(script))}"
     elif not os.access(script, os.R_OK):

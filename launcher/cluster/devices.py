@@ -28,15 +28,45 @@ print(0 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else cou
 def gpu_count(environ: Mapping[str, str]) -> int:
     if environ.get("DS_ACCELERATOR") == "cpu":
         return 0
-    if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
-        return 0 if _torch_is_cpu_only() else _cuda_count(environ)
-    if os.path.exists("/dev/kfd"):
+    if os.path.exists("/dev/kfd") and not _has_nvidia_driver():
         return 0 if _torch_is_cpu_only() else _rocm_count(environ)
+    if _has_nvidia_driver() or environ.get("CUDA_VISIBLE_DEVICES"):
+        return 0 if _torch_is_cpu_only() else _cuda_count(environ)
     return 0
 
 
+def granted_gpus(environ: Mapping[str, str]) -> int | None:
+    """What Slurm has given this job or step on this node, to all its tasks."""
+    if (count := environ.get("SLURM_GPUS_ON_NODE", "")).isdecimal():
+        return int(count)
+    return None
+
+
+def refuse_unusable_gpus(environ: Mapping[str, str]) -> None:
+    """For a job that finds no GPU. On CPUs it would run for weeks, and hold the GPUs meanwhile."""
+    named = environ.get("CUDA_VISIBLE_DEVICES", "")
+    if environ.get("DS_ACCELERATOR"):
+        return
+    if granted := granted_gpus(environ):
+        what = f"Slurm has granted {granted} GPU(s)"
+    elif named not in ("", "-1") and _has_nvidia_driver():
+        what = f"CUDA_VISIBLE_DEVICES is {named}"
+    else:
+        return
+    why = "torch is a build for CPUs" if _torch_is_cpu_only() else "the driver offers 0"
+    raise Refusal(
+        f"{what} on {socket.gethostname()}, but {why}. Check torch's build, nvidia-smi, and that a "
+        "container has the GPUs. To train on the CPUs, set DS_ACCELERATOR=cpu."
+    )
+
+
+def _has_nvidia_driver() -> bool:
+    return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+
+
 def _torch_is_cpu_only() -> bool:
-    return any(found.version.endswith("+cpu") for found in metadata.distributions(name="torch"))
+    found = next(iter(metadata.distributions(name="torch")), None)
+    return found is not None and found.version.endswith("+cpu")
 
 
 def _cuda_count(environ: Mapping[str, str]) -> int:

@@ -1,11 +1,12 @@
-"""Choose how a job starts: under Slurm, over ssh, on this node, or as another launcher's rank."""
+"""Choose how a job starts: under a scheduler, over ssh, here, or as another launcher's rank."""
 
 import os
+from collections.abc import Mapping
 
 from ..config.plan import Job
-from ..console import say
+from ..console import release, say
 from ..supervision.rank_variables import JOB_VARIABLE, RANK_COMMAND, job_file
-from . import kubernetes
+from . import kubernetes, mpi
 from .devices import gpu_count, require_compiler
 from .layout import Layout
 from .node import rank_environment, run_here
@@ -17,9 +18,14 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_POR
 
 
 def launch(job: Job, *, dry_run: bool = False) -> int:
-    layout = Layout.of(job)
-    if all(os.environ.get(name) for name in RANK_VARIABLES):
+    layout, launch = Layout.of(job), job.plan.config.launch
+    if _is_anothers_rank(os.environ):
         return _become_rank(job, dry_run=dry_run)
+    # Inside a Slurm job, mpirun's daemons are the tasks of a step, so its variables mislead.
+    if task := mpi.current(os.environ):
+        return mpi.run(job, task, dry_run=dry_run)
+    if layout.given("hostfile") and not launch.ssh:
+        return run_here(job, fanout.own_layout(job), dry_run=dry_run)
     if layout.forced("hostfile"):
         return fanout.run(job, dry_run=dry_run)
     if slurm := allocation.current(os.environ):
@@ -27,6 +33,14 @@ def launch(job: Job, *, dry_run: bool = False) -> int:
     if layout.given("hostfile") and layout.forced("node_rank") is None:
         return fanout.run(job, dry_run=dry_run)
     return run_here(job, kubernetes.from_variables(layout, os.environ), dry_run=dry_run)
+
+
+def _is_anothers_rank(environ: Mapping[str, str]) -> bool:
+    """pyxis and enroot copy each task's numbers into the same variables, and start no rank."""
+    copies = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID"}
+    are_copies = all(environ.get(ours) == environ.get(slurms) for ours, slurms in copies.items())
+    by_torchrun = "TORCHELASTIC_RUN_ID" in environ or "CROSS_RANK" in environ
+    return all(map(environ.get, RANK_VARIABLES)) and (by_torchrun or not are_copies)
 
 
 def _become_rank(job: Job, *, dry_run: bool) -> int:
@@ -38,6 +52,7 @@ def _become_rank(job: Job, *, dry_run: bool) -> int:
             "(RANK and LOCAL_RANK are set), so no ranks are started. That launcher decides "
             "counts, restarts and time-outs, and there is no run directory."
         )
+    release()
     if dry_run:
         return 0
     environ.pop("MYLAUNCH_RUN_DIR", None)

@@ -6,8 +6,9 @@ from typing import Any
 from ..config.plan import Job
 from ..config.settings import Setting
 from ..console import say
+from ..errors import Refusal
 
-KEYS = ("nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint", "hostfile")
+KEYS = ("nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint", "hostfile", "num_processes")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Layout:
     settings: dict[str, Setting]
     # Host names by node rank, where the scheduler or a hostfile gives them.
     hosts: tuple[str, ...] = ()
+    # This node's CUDA_VISIBLE_DEVICES, where --include or --exclude has chosen them.
+    devices: str | None = None
 
     @classmethod
     def of(cls, job: Job) -> "Layout":
@@ -34,6 +37,22 @@ class Layout:
     def nnodes(self) -> int:
         setting = self.given("nnodes")
         return setting.value if setting else 1
+
+    def without(self, *names: str) -> "Layout":
+        return replace(self, settings={n: s for n, s in self.settings.items() if n not in names})
+
+    def with_total_shared(self) -> "Layout":
+        """`--num_processes` counts all nodes, whose number is known only now."""
+        if not (total := self.given("num_processes")):
+            return self
+        each, rest = divmod(total.value, self.nnodes)
+        if rest:
+            raise Refusal(
+                f"launch.num_processes is {total}, and does not divide among the nodes, "
+                f"{self.given('nnodes')}. Use a multiple of {self.nnodes}, or fewer nodes."
+            )
+        settings = self.without("num_processes").settings
+        return replace(self, settings=settings | {"nproc_per_node": replace(total, value=each)})
 
     def granted(self, source: str, *, quiet: bool = False, **values: Any) -> "Layout":
         """With a scheduler's values. They beat a file's, and flags beat them."""

@@ -22,7 +22,10 @@ DEEPSPEED_KEYS = {
     "offload_param_device": (*_ZERO, "offload_param", "device"),
     "offload_param_nvme_path": (*_ZERO, "offload_param", "nvme_path"),
     "zero3_save_16bit_model": (*_ZERO, "stage3_gather_16bit_weights_on_model_save"),
+    "zero3_init_flag": ("launch", "env", "ACCELERATE_DEEPSPEED_ZERO3_INIT"),
     "deepspeed_hostfile": ("launch", "hostfile"),
+    "deepspeed_inclusion_filter": ("launch", "include"),
+    "deepspeed_exclusion_filter": ("launch", "exclude"),
     "deepspeed_moe_layer_cls_names": ("launch", "env", "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES"),
 }
 _DYNAMO_KEYS = {
@@ -40,6 +43,7 @@ _KEYS: dict[Key, Key] = {
     ("main_process_ip",): machines.ADDRESS,
     ("main_process_port",): machines.PORT,
     ("machine_rank",): ("launch", "node_rank"),
+    ("rdzv_backend",): ("launch", "rdzv_backend"),
     ("gpu_ids",): ("launch", "env", "CUDA_VISIBLE_DEVICES"),
     ("debug",): ("launch", "env", "ACCELERATE_DEBUG_MODE"),
     ("enable_cpu_affinity",): ("launch", "env", "ACCELERATE_CPU_AFFINITY"),
@@ -53,10 +57,10 @@ _KEYS: dict[Key, Key] = {
 _FILE = ("deepspeed_config", "deepspeed_config_file")
 _READ_APART = {("distributed_type",), ("compute_environment",), ("fp16",), _FILE}
 _UNUSED = (
-    "main_training_function", "rdzv_backend", "same_network", "use_cpu", "downcast_bf16",
+    "main_training_function", "same_network", "use_cpu", "downcast_bf16",
     "tpu_name", "tpu_zone", "tpu_use_cluster", "tpu_use_sudo", "tpu_vm", "tpu_env", "commands",
     "command_file", "fsdp_config", "megatron_lm_config", "mpirun_config", "ipex_config",
-    "fp8_config", "zero3_init_flag", "deepspeed_multinode_launcher",
+    "fp8_config", "deepspeed_multinode_launcher",
 )  # fmt: skip
 _OTHER_JOBS = {"FSDP": "an FSDP job", "NO": "one process without DeepSpeed", "XLA": "a TPU job"}
 
@@ -107,6 +111,8 @@ def _is_off(key: Key, setting: Setting) -> bool:
     word = str(setting.value).lower()
     if key in (("debug",), ("enable_cpu_affinity",)):
         return word == "false"
+    if key[-1] in ("zero3_init_flag", "rdzv_backend"):
+        return word in ("true", "static")
     if key == ("dynamo_backend",):
         return word in ("no", "false")
     return word == ("all" if key == ("gpu_ids",) else "none") and key != ("mixed_precision",)
@@ -119,8 +125,6 @@ def _mistake(key: Key) -> str | None:
     parent, name = (key[:1], key[1]) if nested else ((), key[0])
     if name in _UNUSED:
         return None
-    if name.endswith("clusion_filter"):
-        return "host filters are not read. List the hosts to use in the hostfile."
     if (*parent, name) in _KEYS:
         return "expected one value, not a section."
     known = {k[len(parent)] for k in (*_KEYS, *_READ_APART) if k[: len(parent)] == parent}

@@ -21,7 +21,15 @@ from .settings import AUTO, Key, dotted, flatten
 PACKAGES = ("torch", "deepspeed", "accelerate", "transformers", "triton")
 COMPILE_SWITCHES = ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")
 # A scheduler may have overridden these. The nodes compare their count when they meet.
-LOCAL_LAUNCH_KEYS = ("nnodes", "node_rank", "rdzv_endpoint", "nproc_per_node", "hostfile", "env")
+LOCAL_LAUNCH_KEYS: tuple[str, ...] = (
+    "nnodes",
+    "node_rank",
+    "rdzv_endpoint",
+    "nproc_per_node",
+    "hostfile",
+    "env",
+)
+LOCAL_LAUNCH_KEYS += ("role", "tee", "redirects", "shown_ranks", "include", "exclude", "core_list")
 PATH_ENDINGS = ("_path", "_dir", "_file", "compile_cache")
 UNSET = "unset"
 MOST_LISTED = 8
@@ -36,7 +44,10 @@ def node_facts(job: Job) -> dict[str, Any]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     switches = {name: os.environ.get(name) for name in COMPILE_SWITCHES}
-    return comparable({**job.plan.config.model_dump(), "version": versions, **switches})
+    config = job.plan.config.model_dump()
+    if config["launch"]["rdzv_backend"] == "static":  # torchrun takes no notice of it then
+        del config["launch"]["rdzv_id"]
+    return comparable({**config, "version": versions, **switches})
 
 
 def comparable(facts: dict[str, Any]) -> dict[str, Any]:

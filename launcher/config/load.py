@@ -14,16 +14,19 @@ from .paths import locate
 from .plan import Plan
 from .precedence import combine, override
 from .reading import read_file, read_value
-from .settings import AUTO, Setting, Settings, as_text, below
+from .settings import AUTO, Setting, Settings, as_text, below, explicit
 from .variables import read_environment
 
 _DEEPSPEED = ("deepspeed",)
 _HOSTFILE = ("launch", "hostfile")
-_FOLDERS = (("launch", "run_dir"), ("compile_cache",))
+_USE_DEEPSPEED = ("launch", "use_deepspeed")
+# Taken as typed: a role such as `node3:` would be a section in YAML.
+_TEXT = [("launch", name) for name in ("role", "rdzv_id", "include", "exclude", "tee", "redirects")]
+_FOLDERS = (("launch", "run_dir"), ("launch", "log_dir"), ("compile_cache",))
 
 
 def load_plan(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None,
     overrides: Iterable[str] = (),
     flags: Iterable[tuple[str, str, str]] = (),
     environ: Mapping[str, str] | None = None,
@@ -38,7 +41,7 @@ def load_plan(
 
 
 def _load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None,
     overrides: Iterable[str],
     flags: Iterable[tuple[str, str, str]],
     environ: Mapping[str, str],
@@ -47,7 +50,7 @@ def _load(
     """All that is valid. What is not goes into `findings`."""
     settings: Settings = {}
     with findings.collecting():
-        settings = _from_file(Path(os.path.expanduser(path)), findings)
+        settings = {} if path is None else _from_file(Path(os.path.expanduser(path)), findings)
     forced = [
         _from_command_line(source, key, text, findings)
         for source, key, text in (*_split(overrides, findings), *flags)
@@ -58,7 +61,21 @@ def _load(
     settings = combine(settings, read_environment(environ, variables, findings), findings)
     for values in forced:
         settings = override(settings, values, findings)
+    if path is None:
+        settings = _without_a_file(settings) | settings
     return settle(machines.translate(settings, findings), findings)
+
+
+def _without_a_file(settings: Settings) -> Settings:
+    """What a command line means when it names no config."""
+    if explicit(settings, _USE_DEEPSPEED):
+        source = f"accelerate's default for {settings[_USE_DEEPSPEED].source}"
+        has_file = any(not setting.forced for setting in below(settings, *_DEEPSPEED).values())
+        return {} if has_file else {accelerate.STAGE: Setting(2, source, fallback=True)}
+    compiles = explicit(settings, ("dynamo", "backend")) not in (None, "no")
+    if compiles or below(settings, *_DEEPSPEED):
+        return {}
+    return {_USE_DEEPSPEED: Setting(False, "no config")}
 
 
 def _from_file(path: Path, findings: Findings) -> Settings:
@@ -82,7 +99,7 @@ def _from_command_line(source: str, name: str, text: str, findings: Findings) ->
         key = (*key[:2], ".".join(key[2:]))  # as in triton.cudagraphs
     found: Settings = {}
     with findings.collecting():
-        if key[:2] == ("launch", "env") and len(key) > 2:
+        if (key[:2] == ("launch", "env") and len(key) > 2) or (key in _TEXT and text != "null"):
             found = {key: Setting(text, source)}
         else:
             found = read_value(key, text, source, findings)

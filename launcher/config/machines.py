@@ -59,13 +59,17 @@ def _counts(settings: Settings, findings: Findings) -> Settings:
     nodes = settings.get(_NODES)
     if not machines or (nodes and total.forced and nodes.forced):
         machines = nodes
+    # A flag's total holds on whatever number of nodes a scheduler or a hostfile then gives.
+    is_open = total.forced and not (machines and machines.forced)
+    if is_open:
+        counts["launch", "num_processes"] = total
     if not machines:
         machines = counts[_NODES] = Setting(1, total.source)
     per_node, rest = divmod(total.value, machines.value)
     replaced = _PER_NODE in settings and settings[_PER_NODE].forced and not total.forced
     if not rest:
         counts[_PER_NODE] = replace(total, value=per_node, forced=total.forced)
-    elif not replaced:
+    elif not (replaced or is_open):
         findings.refuse(
             TOTAL[1:],
             total,

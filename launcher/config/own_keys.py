@@ -79,7 +79,9 @@ def _known(key: Key, setting: Setting, findings: Findings) -> Settings:
         example = next((k[-1] for k in FIELDS if k[:-1] == key), "name")
         findings.refuse(key, setting, f"expected a section, as in `{key[-1]}: {{{example}: ...}}`.")
         return {}
-    for spelling in _spellings(setting):
+    # A line of shell may hold commas, and is never a list.
+    one_line = [[value]] if key == ("setup",) and isinstance(value, str) else []
+    for spelling in one_line or _spellings(setting):
         try:
             value = adapter(key).validate_python(spelling)
         except ValidationError:
@@ -93,7 +95,8 @@ def _known(key: Key, setting: Setting, findings: Findings) -> Settings:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         return {key: Setting(value, setting.source, setting.forced)}
-    advice = expectation(adapter(key).json_schema(), as_text(setting))
+    schema = adapter(key).json_schema() | {"examples": FIELDS[key].examples}
+    advice = expectation(schema, as_text(setting))
     if key == ("dynamo", "backend") and "Did you mean" not in advice:
         advice += " accelerate cannot hold a backend that a script registers."
     findings.refuse(key, setting, advice)

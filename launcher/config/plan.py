@@ -1,6 +1,6 @@
 """A Plan is all that the user set, checked. A Job adds the script, and a Placement this node."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,8 @@ class Job:
     script: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+    # `script` is the path of an installed command, which may train in a child process.
+    is_command: bool = False
 
     def __post_init__(self) -> None:
         self._secrets()  # so that this process knows them before it says anything
@@ -85,7 +87,13 @@ class Job:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Job":
         plan = Plan.from_json(data["plan"])
-        return cls(plan, data["script"], tuple(data["arguments"]), data["is_module"])
+        return cls(
+            plan,
+            data["script"],
+            tuple(data["arguments"]),
+            data["is_module"],
+            data.get("is_command", False),
+        )
 
 
 def _label(place: int | Key) -> str:
@@ -103,3 +111,13 @@ class Placement:
     endpoint: tuple[str, int] | None = None
     # Host names by node rank, where the scheduler or a hostfile gives them.
     hosts: tuple[str, ...] = ()
+    # With c10d: the node that has the endpoint's address is node 0, and numbers the others.
+    is_unnumbered: bool = False
+    # For the job's first line: the GPUs that this node can use, and where the counts came from.
+    gpus: int = field(default=0, compare=False)
+    source: str = field(default="", compare=False)
+
+    @property
+    def launchers_on_host(self) -> int:
+        """More than one where each of a node's tasks has GPUs of its own."""
+        return self.hosts.count(self.hosts[self.node_rank]) if self.hosts else 1

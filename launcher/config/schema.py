@@ -18,6 +18,10 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Index = Annotated[int, Field(ge=0, le=1_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Path = Annotated[str, Field(min_length=1)]
+Streams = Annotated[
+    str, Field(pattern=r"^([0-3]|\d{1,6}:[0-3](,\d{1,6}:[0-3])*)$", examples=["3", "0:1,1:3"])
+]
+NUMBERS = r"^\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*$"
 
 
 def size_in_bytes(text: str) -> int:
@@ -94,6 +98,9 @@ class Launch(Section):
     nproc_per_node: Count | Auto = Field(
         "auto", description="Ranks on each node. `auto`: the visible GPUs, or two CPU ranks."
     )
+    num_processes: Count | None = Field(
+        None, description="The ranks of all nodes together, where the nodes are not yet known."
+    )
     nnodes: Count | Auto = Field(
         "auto", description="Nodes. `auto`: the scheduler's allocation or the hostfile, else 1."
     )
@@ -101,27 +108,66 @@ class Launch(Section):
         "auto", description="This node's number from 0, when each node is started by hand."
     )
     rdzv_endpoint: str | None = Field(None, description="`HOST:PORT` where node 0 listens.")
+    rdzv_backend: Literal["static", "c10d"] = Field(
+        "static", description="With `c10d`, nodes that say rank 0 or none are given their ranks."
+    )
+    rdzv_id: str | None = Field(None, description="The job's name. With `c10d`, nodes compare it.")
     hostfile: Path | None = Field(
         None, description="A file of `host slots=N` lines. The job starts on each host over ssh."
+    )
+    include: str | None = Field(None, description="Only these hosts and slots, as in `a@b:0,2`.")
+    exclude: str | None = Field(None, description="All hosts and slots but these.")
+    ssh: bool = Field(True, description="False: each host of the hostfile is started by hand.")
+    ssh_port: Annotated[int, Field(ge=1, le=65535)] | None = Field(
+        None, description="Unset: as your ssh config says."
+    )
+    bind_cores: bool = Field(False, description="Bind each rank to cores of its own.")
+    core_list: Annotated[str, Field(pattern=NUMBERS, examples=["0-15,32-47"])] | None = Field(
+        None, description="The cores to share out, as in `0-15,32-47`. Unset: all."
+    )
+    use_deepspeed: bool = Field(
+        True,
+        description="Give DeepSpeed to an Accelerator or Trainer that asks for none. Without "
+        "`--config` it is false, unless a flag sets a DeepSpeed key or a compile backend.",
     )
     run_dir: Path | None = Field(
         None, description="Where logs and records go. Unset: a new folder in `./mylaunch-runs`."
     )
-    local_rank_argument: bool = Field(
-        False, description="Pass `--local_rank=N` to the script, as the `deepspeed` command does."
+    log_dir: Path | None = Field(None, description="Where that new folder is made instead.")
+    redirects: Streams = Field(
+        "0",
+        description="Streams that go only to the logs: 1 is stdout, 2 stderr and 3 both. By local "
+        "rank: `0:1,1:3`.",
+    )
+    tee: Streams = Field("0", description="Streams whose lines start with the role and local rank.")
+    role: str = Field("default", description="That role, and the ranks' `ROLE_NAME`.")
+    shown_ranks: Annotated[str, Field(pattern=r"^(\d{1,6}(,\d{1,6})*)?$", examples=["0,1"])] = (
+        Field("", description="The local ranks that reach the console, as in `0,1`. Empty: all.")
+    )
+    local_rank_argument: bool | None = Field(
+        None,
+        description="Pass `--local_rank=N` to the script, as the `deepspeed` command does. Unset: "
+        "an argparse parser that declares it gets the value.",
     )
     max_restarts: Index = Field(0, description="How often the ranks restart after a failure.")
     max_requeues: Index = Field(
         0, description="How often Slurm requeues the job at its time limit or on pre-emption."
     )
-    timeout: Seconds = Field(
-        1800, description="Seconds that ranks wait for one another. Compiling does not count."
-    )
+    timeout: Seconds = Field(1800, description="Seconds that ranks wait for one that does no work.")
     join_timeout: Seconds = Field(
         600, description="Seconds that nodes wait for one another at the start."
     )
     grace: float = Field(120, ge=0, le=1e9, description="Seconds from a stop signal to the kill.")
     env: dict[str, str] = Field({}, description="Environment variables for every rank.")
+
+
+class Container(Section):
+    image: Path | None = Field(None, description="The image that each Slurm task runs in.")
+    runtime: Literal["pyxis", "apptainer", "singularity"] = Field(
+        "pyxis", description="What runs it."
+    )
+    mounts: list[str] = Field([], description="More folders to mount, as `SOURCE:TARGET`.")
+    python: Path = Field("python3", description="The Python inside the image.")
 
 
 class Config(Section):
@@ -155,4 +201,11 @@ class Config(Section):
     )
     slurm: dict[str, Any] = Field(
         {}, description="sbatch options by their long names, for `mylaunch submit`."
+    )
+    setup: list[str] = Field(
+        [], description="Lines of bash that a submitted job runs first, such as `module load cuda`."
+    )
+    container: Container = Field(
+        default_factory=Container.model_construct,
+        description="A container for the steps that mylaunch starts under Slurm.",
     )

@@ -27,6 +27,8 @@ def allowed(schema: dict[str, Any], *, upper_bounds: bool = False) -> str:
     if values := choices(schema):
         return ("one of " if len(values) > 1 else "") + ", ".join(map(str, values))
     words = _TYPES.get(schema.get("type", ""), "")
+    if examples := schema.get("examples"):
+        words += f" such as {' or '.join(examples)}"
     if inner := choices(schema.get("items", {})):
         words += f" of {', '.join(map(str, inner))}"
     if "minimum" in schema:

@@ -34,6 +34,11 @@ def with_resolved_plugins(original: Any, accelerator: Any, *args: Any, **kwargs:
 
     call = bind(original, accelerator, *args, **kwargs)
     given, current = call.arguments, session.current()
+    current.has_asked |= bool(given.get("deepspeed_plugin") or given.get("deepspeed_plugins"))
+    if not session.uses_deepspeed():
+        with session.library_repeats.entered():
+            original(accelerator, *args, **kwargs)
+        return
     for name in ("fsdp_plugin", "megatron_lm_plugin"):
         if given.get(name) is not None:
             raise Refusal(
@@ -188,6 +193,9 @@ def clip(original: Any, accelerator: Any, parameters: Any, max_norm: Any, *a: An
 @wraps("accelerate.state", "AcceleratorState.__init__", "cpu")
 def keep_deepspeed(original: Any, *args: Any, **kwargs: Any) -> None:
     """With `cpu=True` accelerate would leave DeepSpeed out altogether."""
+    if not session.uses_deepspeed():
+        original(*args, **kwargs)
+        return
     call = bind(original, *args, **kwargs)
     by_variable = os.environ.pop("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
     if call.arguments.get("cpu") or by_variable:

@@ -13,12 +13,16 @@ from ..config.plan import Plan
 from ..errors import Refusal
 from ..runtime import ranks
 from . import patches, session
+from .device import name_the_device
 
 
 def activate(plan: Plan, *, supervised: bool = False) -> None:
     # DeepSpeed builds its ops with `ninja`, which sits beside an unactivated environment's python.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    if plan.config.launch.use_deepspeed:
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    elif plan.config.mixed_precision != "auto":
+        os.environ["ACCELERATE_MIXED_PRECISION"] = plan.config.mixed_precision
     # torch 2.13 says this of DeepSpeed's and accelerate's own calls, on every rank at every step.
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning
@@ -27,15 +31,8 @@ def activate(plan: Plan, *, supervised: bool = False) -> None:
     session.start(plan, supervised=supervised)
     patches.install()
     if any(key[0] in ("deepspeed", "dynamo") for key in plan.settings):
-        _name_the_device()
+        name_the_device()
         session.current().plan = Plan(session.checked(plan.settings))
-
-
-def _name_the_device() -> None:
-    """Left to find no GPU by itself, DeepSpeed says so on the script's stdout, once a rank."""
-    if "DS_ACCELERATOR" not in os.environ and ranks.on_cpu():
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        ranks.tell("torch finds no GPU, so the ranks run on the CPU")
 
 
 def activate_in_foreign_process(plan: Plan) -> None:
@@ -54,7 +51,9 @@ def activate_in_foreign_process(plan: Plan) -> None:
     atexit.register(lambda: finish(success=not hasattr(sys, "last_value")))
 
 
-def finish(*, success: bool, before_waiting: Callable[[], None] = lambda: None) -> None:
+def finish(
+    *, success: bool, before_waiting: Callable[[], None] = lambda: None, is_child: bool = False
+) -> None:
     """After a success, a rank with shards waits for the others: one of them may still save."""
     if "torch" not in sys.modules:
         return
@@ -67,7 +66,11 @@ def finish(*, success: bool, before_waiting: Callable[[], None] = lambda: None) 
     cache.keep()
     if recorder.record.engine_block:
         recorder.close(summary=success)
-    elif success and session.current().plan.config.dynamo.backend not in (None, "no"):
+    elif not success or is_child or recorder.child_has_recorded():
+        pass
+    elif not session.current().plan.config.launch.use_deepspeed:
+        ranks.tell("The script built no DeepSpeed engine, so it ran as under torchrun.")
+    elif session.current().plan.config.dynamo.backend not in (None, "no"):
         ranks.warn(
             "Compile was asked for, but nothing compiled: the script built no DeepSpeed engine "
             "(through accelerator.prepare, the Trainer or deepspeed.initialize)."

@@ -30,6 +30,10 @@ def has_budget() -> bool:
     return session.current().plan.config.memory_budget is not None
 
 
+def builds_whole_models() -> bool:
+    return os.getenv("ACCELERATE_DEEPSPEED_ZERO3_INIT", "").lower() == "false"
+
+
 def on_gpu() -> bool:
     return not ranks.on_cpu()
 
@@ -96,6 +100,9 @@ PATCHES: dict[str, list[Condition]] = {
     "integration.plugins": [],
     "integration.accelerator": [],
     "integration.cpu_ranks": [ranks.on_cpu],
+    "integration.device": [],
+    "integration.whole_models": [builds_whole_models],
+    "integration.launchers": [],
     "integration.trainer": [],
     "integration.typed_arguments": [],
     "integration.zero_init": [],

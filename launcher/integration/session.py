@@ -42,6 +42,7 @@ class Session:
     plugin_inputs: Settings = field(default_factory=dict)
     # The compile block, and the call that fixed it.
     fixed: tuple[dict[str, Any], str] | None = None
+    has_asked: bool = False
     environment_at_start: dict[str, str] = field(default_factory=os.environ.copy)
     # The plugin's fields as we last left them. A difference is an assignment of the script's.
     _plugin_fields: dict[str, Any] = field(default_factory=dict)
@@ -188,3 +189,10 @@ def current() -> Session:
 
 def tuning() -> Tuning:
     return current().plan.config.tuning
+
+
+def uses_deepspeed() -> bool:
+    """Without a config, an Accelerator or Trainer has DeepSpeed only if the script asks for it."""
+    session = current()
+    session.has_asked |= os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    return session.has_asked or session.plan.config.launch.use_deepspeed

@@ -38,6 +38,10 @@ BEFORE = "_mylaunch_config_before_the_engine"
 def with_resolved_config(original: Any, arguments: Any) -> None:
     typed = take_typed(arguments)
     current = session.current()
+    current.has_asked |= bool(arguments.deepspeed)
+    if not session.uses_deepspeed():
+        original(arguments)
+        return
     current.request(_compile_request(typed))
     current.read_parallelism(typed.get("parallelism_config"), "TrainingArguments")
     own = current.read_config(arguments.deepspeed or None, "TrainingArguments(deepspeed=)")

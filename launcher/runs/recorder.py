@@ -119,10 +119,18 @@ def write() -> None:
     _steps_written = len(steps)
 
 
+def child_has_recorded() -> bool:
+    """Whether a child process of this rank has built an engine."""
+    folder = own_rank_dir()
+    return folder is not None and (folder / RECORD_FILE).exists()
+
+
 def close(*, summary: bool) -> None:
     write()
     if summary:
         lines = summary_lines(record, steps)
+        if not (record.engine_block or {}).get("enabled"):
+            lines.append("Compile is off. To turn it on: --set dynamo.backend=inductor")
         if "MYLAUNCH_RUN_DIR" in os.environ:
             lines.append(f"details: mylaunch report {os.environ['MYLAUNCH_RUN_DIR']}")
         ranks.tell("\n".join(lines))

@@ -12,11 +12,18 @@ from ..config.plan import Job, Placement
 from ..console import say
 from ..runs.cause import Cause, record_end
 from ..runs.directory import RUNS, RunDirectory, new_run_name
+from . import cores
 from .diagnosis import explain_stop, listed
-from .output import Screen
+from .output import Screen, console_prefixes
 from .rank import Rank
 from .rank_group import RankGroup
-from .rank_variables import JOB_VARIABLE, job_file, torchrun_variables
+from .rank_variables import (
+    JOB_VARIABLE,
+    headline,
+    job_file,
+    scheduler_variables,
+    torchrun_variables,
+)
 from .rendezvous import TICK, Rendezvous
 from .signals import Signals
 
@@ -39,6 +46,8 @@ class Agent:
         self.restarts = 0
         self.abandoned = False
         self.run_name = ""
+        # What the front process had to say. It follows the job's first line.
+        self.notes: list[str] = []
         self._screens, self._tell_front = screens, tell_front
         self._run = RunDirectory(Path(self.launch.run_dir)) if self.launch.run_dir else None
         self._opened = False
@@ -68,9 +77,15 @@ class Agent:
         self.rendezvous.compare(node_facts(self.job))
 
     def _start_ranks(self, job_path: str, temp_dir: str | None) -> None:
-        run, slots, node = self._open_run(), self.rendezvous.orders.slots, self.placement.node_rank
+        run, slots, node = (
+            self._open_run(),
+            self.rendezvous.orders.slots,
+            self.rendezvous.state.node,
+        )
         numbers = range(sum(slots[:node]), sum(slots[: node + 1]))
         if not self.restarts:
+            self.rendezvous.narrate(headline(self.placement, sum(slots)))
+            self._say_notes()
             where = f"on {self.rendezvous.state.host}; run directory: {run.path}"
             self.rendezvous.narrate(f"starting {listed('rank', numbers)} of {sum(slots)} {where}")
         shared = {
@@ -78,17 +93,24 @@ class Agent:
             **self.rendezvous.network_variables(),
             "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(self.launch.max_restarts),
-            "TORCHELASTIC_RUN_ID": self.run_name,
+            "TORCHELASTIC_RUN_ID": self.launch.rdzv_id or self.run_name,
+            "ROLE_NAME": self.launch.role,
+            "MYLAUNCH_RUN_NAME": self.run_name,
             "MYLAUNCH_RUN_DIR": str(run.path),
             "MYLAUNCH_ATTEMPT": str(self._attempt),
             JOB_VARIABLE: job_path,
         }
-        started = []
+        started, shares = [], cores.shares(self.launch, len(numbers))
         for local_rank, number in enumerate(numbers):
             folder = run.rank_dir(number, self._attempt)
-            rank = Rank(number, folder, self._screens, not local_rank, self.launch.timeout)
+            prefixes = console_prefixes(self.launch, local_rank, number)
+            rank = Rank(
+                number, folder, self._screens, prefixes, not local_rank, self.launch.timeout
+            )
             own = torchrun_variables(slots, node, local_rank, self.rendezvous.ranks_address)
-            rank.start(shared | own, temp_dir)
+            rank.start(shared | own | scheduler_variables(own), temp_dir)
+            if shares:
+                os.sched_setaffinity(rank.process.pid, shares[local_rank])
             started.append(rank)
         store = self.rendezvous.ranks_address
         self.ranks = RankGroup(started, store, self.launch.grace, self.rendezvous.narrate)
@@ -135,7 +157,7 @@ class Agent:
             time.sleep(TICK)
 
     def record(self, cause: Cause | None) -> None:
-        record_end(self._open_run(), self._attempt, self.placement.node_rank, cause)
+        record_end(self._open_run(), self._attempt, max(self.rendezvous.state.node, 0), cause)
 
     def _watch(self, ranks: RankGroup) -> None:
         ranks.poll()
@@ -159,6 +181,7 @@ class Agent:
 
     def _conclude(self, cause: Cause | None, retry: bool) -> None:
         self.cause, self.retry = cause, retry
+        self._say_notes()
         # A job that never started must not become the last attempt of a directory in use.
         if self._opened or (cause and cause.kind == "join" and cause.status != 2):
             self.record(cause)
@@ -173,9 +196,15 @@ class Agent:
                 "from its first line. A Trainer resumes; any other script has to by itself"
             )
 
+    def _say_notes(self) -> None:
+        while self.notes:
+            say(self.notes.pop(0))
+
     def _open_run(self) -> RunDirectory:
         # Node 0 names it, so that nodes with one file system share one directory.
-        self._run = self._run or RunDirectory(RUNS / (self.run_name or new_run_name()))
+        self._run = self._run or RunDirectory(
+            Path(self.launch.log_dir or RUNS, self.run_name or new_run_name())
+        )
         if not self._opened:
             if self.placement.nnodes == 1:
                 self._lock = self._run.claim()

@@ -34,6 +34,7 @@ class AgentProcess:
         self._exit_lock = threading.Lock()
         job, placement = Job.from_json(request["job"]), from_data(Placement, request["placement"])
         self.agent = Agent(job, placement, request["token"], _take_screens(), self._tell_front)
+        self.agent.notes = request["notes"]
         self._temp_dir: str | None = None
         with contextlib.suppress(OSError):
             self._temp_dir = tempfile.mkdtemp(prefix="myl-")

@@ -15,7 +15,7 @@ from ..runs.cause import Cause
 from ..runs.directory import new_run_name
 from .diagnosis import explain_failure, explain_hang, explain_stop, listed
 from .hangs import HangWatch
-from .messages import Orders, Seen, State
+from .messages import UNNUMBERED, Orders, Seen, State
 
 # Wait for the first cause: with `finally: destroy_process_group()`, a rank's peers fail before it.
 ECHO_PATIENCE = 5
@@ -59,7 +59,8 @@ class Coordinator:
     def _gather(self, present: list[Seen]) -> None:
         nnodes = self._placement.nnodes
         claims: dict[int, list[Seen]] = {}
-        for s in present:
+        self._number([s.state for s in present])
+        for s in (s for s in present if s.state.node != UNNUMBERED):
             claims.setdefault(s.state.node, []).append(s)
             self._hosts[s.state.node] = s.state.host
         if problem := _misfit(present, nnodes) or next(
@@ -81,6 +82,16 @@ class Coordinator:
             self._order(
                 abort=never_joined(missing, self._launch, self._placement, self.orders.cause)
             )
+
+    def _number(self, states: list[State]) -> None:
+        """Only once all have come, since a later one may bring a number of its own."""
+        numbers = dict(self.orders.numbers)
+        taken = {numbers.get(state.token, state.node) for state in states}
+        free = [node for node in range(self._placement.nnodes) if node not in taken]
+        waiting = [s for s in states if s.node == UNNUMBERED and s.token not in numbers]
+        if len(waiting) >= len(free):
+            tokens = (state.token for state in sorted(waiting, key=lambda state: state.host))
+            self._order(numbers=numbers | dict(zip(tokens, free, strict=False)))
 
     def _start(self, states: list[State]) -> None:
         self._lost, self._first_echo, self._hangs = {}, None, None

@@ -16,14 +16,14 @@ from typing import Any
 
 from .. import boot
 from ..config.plan import Job, Placement
-from ..console import say, warn
+from ..console import say, take_held, warn
 from ..runs.cause import Cause, record_end
 from ..runs.directory import RunDirectory
 from ..runtime import running_time
-from . import cleanup
+from . import cleanup, cores
 from .control import Sender, read_messages
 from .diagnosis import explain_stop, signal_name
-from .rank_variables import describe_ranks, node_variables
+from .rank_variables import describe_ranks, headline, node_variables
 from .signals import HANDLED, Signals, on_signals
 
 # How much longer than the ranks' own limit an agent may take to stop, before we kill it.
@@ -32,14 +32,18 @@ AGENT_PATIENCE = 15
 
 def run_node(job: Job, placement: Placement, *, dry_run: bool = False) -> int:
     """Run this node's share of the job, and return the job's exit status."""
+    cores.shares(job.plan.config.launch, placement.nproc_per_node)  # for its refusal
+    notes = take_held()
     if dry_run:
+        for line in headline(placement, placement.nproc_per_node * placement.nnodes), *notes:
+            say(line)
         print(describe_ranks(job, placement))
         return 0
     _fill_standard_streams()
     token, signals, deadline = secrets.token_hex(8), Signals(), math.inf
     ours, agents_end = socket.socketpair()
     control = Sender(ours.makefile("wb"))
-    control.send(job=job.to_json(), placement=asdict(placement), token=token)
+    control.send(job=job.to_json(), placement=asdict(placement), token=token, notes=notes)
 
     def pass_on(number: int) -> None:
         nonlocal deadline

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from ..runs.cause import Cause
 from .diagnosis import RankEnd
 
+UNNUMBERED = -1
+
 
 @dataclass
 class State:
     """From each node to node 0."""
 
     token: str  # tells apart two launchers that claim one node rank
-    node: int
+    node: int  # UNNUMBERED until node 0 has given it one
     nnodes: int
     host: str
     slots: int = 1  # how many ranks it runs
@@ -55,6 +57,7 @@ class Orders:
     retry: bool = False
     # For launchers outside a round.
     missing: str = ""
+    numbers: dict[str, int] = field(default_factory=dict)  # for those that had none, by token
     abort: Cause | None = None
     rejected: dict[str, str] = field(default_factory=dict)
     stop: int = 0

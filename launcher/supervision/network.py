@@ -12,7 +12,8 @@ import psutil
 from ..errors import Refusal
 
 LOOPBACK = "127.0.0.1"
-LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Not NCCL's: a rank may also reach a server on another node with it, as TRL does with vLLM.
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo"}
 STORE_TIMEOUT = timedelta(seconds=60)
 
 
@@ -83,6 +84,13 @@ def is_elsewhere(host: str) -> bool:
     except OSError:
         return False
     return not any(is_loopback(address) or _interface(address) for address in addresses)
+
+
+def is_here(host: str) -> bool:
+    """False also for a name that cannot be resolved as yet."""
+    with contextlib.suppress(OSError):
+        return bool(socket.getaddrinfo(host, None)) and not is_elsewhere(host)
+    return host == socket.gethostname()
 
 
 def gloo_interface(own_address: str | None) -> str | None:

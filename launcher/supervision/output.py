@@ -10,6 +10,7 @@ import threading
 import tty
 from pathlib import Path
 
+from ..config.schema import Launch
 from ..console import warn
 from ..runs.directory import warn_unwritable
 
@@ -95,10 +96,12 @@ class Stream:
     Only the stream that `draws` shows a line while it is being redrawn; several would flicker.
     """
 
-    def __init__(self, screen: Screen, log: Path, draws: bool, prefix: str = "") -> None:
+    def __init__(self, screen: Screen, log: Path, draws: bool, prefix: str | None = "") -> None:
+        """With no `prefix`, the stream goes only to its log."""
+        self._is_shown = prefix is not None
         self.log = Log(log)
         self.tail = b""
-        self._screen, self._draws, self._prefix = screen, draws, prefix.encode()
+        self._screen, self._draws, self._prefix = screen, draws, os.fsencode(prefix or "")
         self._held = bytearray()
         self._closing = os.eventfd(0)
         if screen.is_terminal:
@@ -128,7 +131,8 @@ class Stream:
                 data = os.read(self._read_end, CHUNK)
                 self.log.write(data)
                 self.tail = (self.tail + data[-TAIL:])[-TAIL:]
-                self._show(data)
+                if self._is_shown:
+                    self._show(data)
             elif ready:
                 self._release()
                 return
@@ -157,6 +161,25 @@ class Stream:
         with contextlib.suppress(OSError):
             size = fcntl.ioctl(self._screen.descriptor, termios.TIOCGWINSZ, bytes(8))
             fcntl.ioctl(self._read_end, termios.TIOCSWINSZ, size)
+
+
+def console_prefixes(launch: Launch, local_rank: int, rank: int) -> tuple[str | None, ...]:
+    """For stdout and stderr: what their lines start with, or None if they are not shown."""
+
+    def streams(text: str) -> int:
+        by_rank = {int(n): s for n, _, s in (p.partition(":") for p in text.split(",")) if s}
+        return int(by_rank.get(local_rank, 0) if by_rank else text)
+
+    def prefix(stream: int) -> str | None:
+        if launch.shown_ranks and local_rank not in map(int, launch.shown_ranks.split(",")):
+            return None
+        if streams(launch.tee) & stream:
+            return f"[{launch.role}{local_rank}]:"
+        if streams(launch.redirects) & stream:
+            return None
+        return f"[rank {rank}] " if stream == 2 and local_rank else ""
+
+    return prefix(1), prefix(2)
 
 
 def last_lines(tail: bytes, count: int) -> str:

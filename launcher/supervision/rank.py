@@ -34,14 +34,13 @@ class Rank:
         number: int,
         folder: Path,
         screens: tuple[Screen, Screen],
+        prefixes: tuple[str | None, ...],
         first: bool,
         timeout: float,
     ) -> None:
         self.number = number
-        self.stdout = Stream(screens[0], folder / "stdout.log", first)
-        self.stderr = Stream(
-            screens[1], folder / "stderr.log", first, "" if first else f"[rank {number}] "
-        )
+        self.stdout = Stream(screens[0], folder / "stdout.log", first, prefixes[0])
+        self.stderr = Stream(screens[1], folder / "stderr.log", first, prefixes[1])
         self.sample = Sample()
         self.ending: Ending | None = None
         self._timeout, self._interval = timeout, min(max(timeout / 10, 0.1), 1)

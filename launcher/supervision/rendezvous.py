@@ -11,13 +11,14 @@ from ..config.agreement import agree
 from ..config.plan import Placement
 from ..config.schema import Launch
 from ..console import say
+from ..errors import Refusal
 from ..runs.cause import Cause
 from ..runtime import running_time
 from . import network
 from .coordinator import Coordinator, lost_node, never_joined, silence_limit
 from .diagnosis import explain_stop
 from .heartbeat import PERIOD, HeartbeatClient, HeartbeatServer
-from .messages import Orders, Seen, State
+from .messages import UNNUMBERED, Orders, Seen, State
 from .network import LOOPBACK, LOOPBACK_ONLY
 from .signals import Signals
 
@@ -46,12 +47,25 @@ class Rendezvous:
         self._ranks_store: Any = None
 
     def connect(self) -> None:
+        if self._placement.is_unnumbered and not self._client and self._becomes_head():
+            return
         if self.state.node or self._another_node_0_listens():
             self._client = HeartbeatClient(self.endpoint, lambda: self.state)
             return
         self._coordinator = Coordinator(self._launch, self._placement, self._open_ranks_store)
         if self.state.nnodes > 1:
             self._server = HeartbeatServer(self.endpoint, self._published)
+
+    def _becomes_head(self) -> bool:
+        """Of the launchers on the endpoint's host, the one that gets the port."""
+        if network.is_here(self.endpoint[0]):
+            self._coordinator = Coordinator(self._launch, self._placement, self._open_ranks_store)
+            with contextlib.suppress(Refusal):
+                self._server = HeartbeatServer(self.endpoint, self._published)
+                return True
+        self._coordinator = None
+        self.post(node=UNNUMBERED)
+        return False
 
     def narrate(self, message: str) -> None:
         """Print a line, but on node 0 alone where srun or ssh gives all nodes one console."""
@@ -70,6 +84,8 @@ class Rendezvous:
             self.orders = self._coordinator.step(now, [Seen(self.state, 0, now), *others])
         elif self._client:
             self.orders = self._client.orders
+            if self.state.node == UNNUMBERED:
+                self.post(node=self.orders.numbers.get(self.state.token, UNNUMBERED))
         if self.state.token in self.orders.tokens:
             signals.adopt(self.orders.stop, self.orders.kill, self.orders.signal_counts)
         return self.orders

@@ -8,8 +8,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from ..console import warn
 from ..errors import MylaunchError, Refusal
 
@@ -33,6 +31,8 @@ def export(
     checkpoint: Path, output: Path, dtype: str | None = None, merge: bool = False, base: Any = None
 ) -> None:
     """`dtype` is a key of DTYPES. `merge` adds an adapter to its base, which `base` may name."""
+    from safetensors import SafetensorError
+
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise Refusal(f"{output} exists and is not an empty folder. Name a new one.")
     folder = _shard_folder(checkpoint)

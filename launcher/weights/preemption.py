@@ -34,7 +34,7 @@ _owner: dict[str, Any] | None = None
 def _this_job() -> dict[str, Any]:
     command = hashlib.sha256(ascii(sys.argv).encode()).hexdigest()
     slurm = [os.getenv("SLURM_CLUSTER_NAME"), os.getenv("SLURM_JOB_ID"), command]
-    run = os.getenv("TORCHELASTIC_RUN_ID")
+    run = os.getenv("MYLAUNCH_RUN_NAME")
     return {"format": FORMAT, "call": next(_train_calls), "run": run, "slurm": slurm}
 
 

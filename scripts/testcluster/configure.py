@@ -40,6 +40,8 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 SSHD = """\
 AuthorizedKeysFile {folder}/user.key.pub
 PidFile none
+Port 22
+Port 2200
 StrictModes no
 UsePAM no
 PasswordAuthentication no

@@ -46,10 +46,10 @@ def test_everything_after_the_script_is_the_scripts(arguments):
     "flags",
     [
         "--nproc-per-node 4 --nnodes 2 --node-rank 1 --rdzv-endpoint node0:1234",
-        "--nproc_per_node=4 --nnodes=2:2 --node_rank=1 --rdzv_endpoint=node0:1234 --rdzv_id 7",
+        "--nproc_per_node=4 --nnodes=2:2 --node_rank=1 --rdzv_endpoint=node0:1234",
         "--num_gpus 4 --num_nodes 2 --node_rank 1 --master_addr node0 --master_port 1234",
         "--num_processes 8 --num_machines 2 --machine_rank 1 --main_process_ip node0 "
-        "--main_process_port 1234 --use_deepspeed",
+        "--main_process_port 1234",
         "--num_processes 8 --nnodes 2 --node-rank 1 --rdzv-endpoint node0 --master-port 1234",
     ],
 )
@@ -65,12 +65,12 @@ def test_each_launchers_spelling_of_one_job(flags):
 
 def test_flags_beat_the_file_and_say_so(capsys):
     flags = "--zero_stage 2 --dynamo_backend INDUCTOR --mixed_precision no --dynamo_use_dynamic"
-    config = job(f"--config job.yaml {flags} --standalone --master_port 1 train.py").plan.config
+    config = job(f"--config job.yaml {flags} --same_network --master_port 1 train.py").plan.config
     assert (config.dynamo.backend, config.dynamo.dynamic) == ("inductor", True)
     assert (config.mixed_precision, config.deepspeed["zero_optimization"]) == ("no", {"stage": 2})
     out, err = capsys.readouterr()
     assert out == ""
-    for part in ("2 (--zero_stage) overrides 3 (job.yaml:1)", "--standalone", "--master_port"):
+    for part in ("2 (--zero_stage) overrides 3 (job.yaml:1)", "--same_network", "--master_port"):
         assert part in err
 
 
@@ -78,7 +78,6 @@ def test_flags_beat_the_file_and_say_so(capsys):
     ("line", "advice"),
     [
         ("", "nothing to run"),
-        ("train.py", "--config FILE"),
         ("--config", "expected one argument"),
         ("--config job.yaml --config ds.json train.py", "two configs"),
         ("--config gone.yaml train.py", "gone.yaml: no such config file"),
@@ -91,7 +90,9 @@ def test_flags_beat_the_file_and_say_so(capsys):
         ("explian --config job.yaml", "mylaunch explain"),
         ("--confg job.yaml train.py", "Did you mean --config?"),
         ("--config job.yaml --lr 1 train.py", "go after the script"),
-        ("--config job.yaml --include localhost:0 train.py", "CUDA_VISIBLE_DEVICES"),
+        ("--config job.yaml --include far:0 train.py", "no host far"),
+        ("--tee 4 train.py", "such as 3 or 0:1,1:3"),
+        ("--use_fsdp train.py", "use accelerate launch"),
         ("--config job.yaml --nnodes 1:4 train.py", "--nnodes N"),
         ("--config job.yaml --nproc-per-node 0 train.py", "--nproc-per-node: "),
         ("--config job.yaml --hostfile gone train.py", "no such file"),
@@ -131,11 +132,9 @@ def test_our_own_mistakes_are_refused_without_torch(command, tmp_path):
 
 def test_the_docs_cover_the_command_line():
     manual = (ROOT / "docs" / "command-line.md").read_text()
-    migrating = (ROOT / "docs" / "migrating.md").read_text()
     assert all(f"mylaunch {name} " in manual for name in COMMANDS)
     shown = re.findall(r"(?m)^  (--[\w-]+)", job_parser("mylaunch", "").format_help())
     assert [flag for flag in shown if f"`{flag}" not in manual] == []
     taken = [*foreign_flags.TRANSLATED, *foreign_flags.SWITCHES, *foreign_flags.NOT_NEEDED]
-    assert [name for name in taken if f"`--{name.replace('-', '_')}`" not in migrating] == []
-    examples = re.findall(r"`mylaunch (--config [^`]+)`", migrating)
-    assert {job(example).script for example in examples} == {"train.py"}
+    taken = [name for name in taken if not name.startswith("parallelism-config")]
+    assert [name for name in taken if f"--{name.replace('-', '_')}`" not in manual] == []

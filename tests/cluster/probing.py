@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 PROBE = Path(__file__).parent / "scripts" / "probe.py"
@@ -19,6 +20,28 @@ AWKWARD = [
     "#",
     "%j",
 ]
+
+
+# It has eight devices, and hides them as the real one does.
+DRIVER = """
+#include <stdlib.h>
+int cuInit(int flags) { return 0; }
+int cuDeviceGetCount(int *count) {
+    char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    *count = !visible ? 8 : *visible != 0;
+    for (; visible && *visible; visible++) *count += *visible == ',';
+    return 0;
+}
+"""
+
+
+def with_a_driver(folder):
+    """Variables with which the launcher finds GPUs. Ranks that import no torch cannot tell."""
+    (folder / "torch-2.13.0.dist-info").mkdir(parents=True)
+    (folder / "torch-2.13.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(build, input=DRIVER, text=True, check=True, timeout=60)
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder)}
 
 
 def probes(output):

@@ -1,7 +1,6 @@
 """From flags and variables to a Placement. The ranks themselves are started only at the end."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -12,9 +11,10 @@ from launcher.cluster import devices, launch, node
 from launcher.cluster.slurm import port, step
 from launcher.config.plan import Placement
 from launcher.errors import Refusal
+from launcher.runtime import cgroups
 from launcher.supervision import front
 from tests.cluster.jobs import make_job
-from tests.cluster.probing import AWKWARD, PROBE, probes
+from tests.cluster.probing import AWKWARD, PROBE, probes, with_a_driver
 from tests.support import MYLAUNCH, environment, mylaunch
 
 STEP = {
@@ -171,16 +171,13 @@ def test_a_batch_script_starts_a_step_on_all_its_nodes(place, capsys):
 def test_threads_on_a_machine_that_is_not_all_ours(place, monkeypatch, job, variables, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 1000)
     place(job, variables)
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
 def test_the_gpu_count_is_the_drivers_answer(tmp_path):
-    source = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int *n) { *n = 3; return 0; }"
-    build = [shutil.which("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(build, input=source, text=True, check=True, timeout=60)
-    path = os.pathsep.join([str(tmp_path), os.environ.get("LD_LIBRARY_PATH", "")])
-    assert devices._cuda_count({"LD_LIBRARY_PATH": path}) == 3
+    assert devices._cuda_count(with_a_driver(tmp_path) | {"CUDA_VISIBLE_DEVICES": "0,4,5"}) == 3
     assert devices._rocm_count({"HIP_VISIBLE_DEVICES": "0,2,-1,3"}) == 2
     assert devices._rocm_count({"HIP_VISIBLE_DEVICES": ""}) == 0
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.cluster.slurm import batch, port, queue
-from launcher.cluster.slurm.allocation import expand_counts, expand_hosts
+from launcher.cluster.slurm import batch, port, queue, step
+from launcher.cluster.slurm.allocation import Allocation, expand_counts, expand_hosts
 from launcher.cluster.slurm.script import ENV_VARIABLE, limit_seconds, render
 from launcher.errors import MylaunchError, Refusal
 from tests.cluster.jobs import make_job, with_arguments
@@ -133,3 +133,24 @@ def test_a_dry_run_prints_the_script_and_needs_no_sbatch(tmp_path):
     result = mylaunch("submit", "--config=job.yaml", PROBE, **options)
     assert result.returncode == 2
     assert "sbatch is not on PATH" in result.stderr
+
+
+def test_setup_lines_run_first_and_a_failure_stops_the_job():
+    def run(*setup):
+        script = render(make_job({"setup": list(setup)}), ["printenv", "V"])
+        return subprocess.run(["bash"], input=script, capture_output=True, text=True)
+
+    assert run("export V='a, b'").stdout == "a, b\n"
+    failed = run("export V=1", "module load 'cuda")
+    assert (failed.returncode, failed.stdout) == (2, "")
+    assert "setup failed: module load 'cuda" in failed.stderr
+
+
+@pytest.mark.parametrize("runtime", ["pyxis", "apptainer"])
+def test_a_containers_values_stay_words(runtime):
+    image, mount = "my $(image).sqsh", "/da ta:/data"
+    job = make_job({"container": {"image": image, "runtime": runtime, "mounts": [mount]}})
+    command = step.srun_command(job, Allocation("7", ("a", "b"), (1, 1)), {})
+    assert command[-3] == "python3"
+    assert any(word in (image, f"--container-image={image}") for word in command)
+    assert any(word.endswith(mount) for word in command)

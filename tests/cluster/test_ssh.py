@@ -2,7 +2,6 @@
 
 import pytest
 
-from launcher.cluster.layout import Layout
 from launcher.cluster.ssh import connection, fanout
 from launcher.cluster.ssh.hostfile import Host, read_hostfile
 from launcher.errors import Refusal
@@ -42,9 +41,7 @@ def test_a_missing_or_empty_hostfile_is_not_one_node(hostfile):
 
 def test_how_many_hosts_are_used(hostfile):
     def count(config=None, **flags):
-        return len(
-            fanout.choose_hosts(Layout.of(make_job(config, hostfile=str(hostfile), **flags)))
-        )
+        return len(fanout.choose_hosts(make_job(config, hostfile=str(hostfile), **flags)))
 
     assert (count(), count(nnodes=2), count({"launch": {"nnodes": 1}})) == (3, 2, 3)
     with pytest.raises(Refusal, match="lists 3 host"):

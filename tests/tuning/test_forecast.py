@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import launcher
-from launcher.runtime import host_memory
+from launcher.runtime import cgroups, host_memory
 from launcher.tuning.budget.forecast import growth, sizes_of
 from launcher.tuning.budget.purchase import Prices, best_first, choose
 from tests.support import ROOT
@@ -57,8 +57,8 @@ def test_the_limit_of_a_cgroup_above_counts(line, files, tmp_path, monkeypatch):
     for name, value in (files | {"memory.stat": stat}).items():
         (job / name).write_text(f"{value}\n")
     (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN", tmp_path / "own")
     assert host_memory.available() == 250
 
 

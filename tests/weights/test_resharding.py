@@ -1,15 +1,12 @@
 """A checkpoint resumes on another number of ranks."""
 
-import shutil
-
 import models
 import pytest
 import torch
-from harness import RANK, engine_for, ours, refused, sgd, train
+from harness import RANK, engine_for, refused, sgd, train
 from models import tokens
 
 from tests.jobs import RELEASING
-from tests.support import ROOT, mylaunch
 
 
 def contents(folder):

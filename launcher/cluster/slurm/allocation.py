@@ -1,9 +1,12 @@
 """What Slurm's variables say about the job or step that this process is in."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+import psutil
 
 from ...errors import Refusal
 
@@ -39,8 +42,7 @@ def current(environ: Mapping[str, str]) -> Allocation | None:
 
 def _read(job_id: str, nodelist: str, environ: Mapping[str, str]) -> Allocation:
     step_id = environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID") or ""
-    # `srun --pty bash` is a step too, but its other tasks will not run this command.
-    if not step_id.isdecimal() or int(step_id) >= _SPECIAL_STEPS or "SLURM_PTY_PORT" in environ:
+    if not step_id.isdecimal() or int(step_id) >= _SPECIAL_STEPS or _in_a_terminal(environ):
         hosts = expand_hosts(nodelist)
         return Allocation(
             job_id,
@@ -54,6 +56,26 @@ def _read(job_id: str, nodelist: str, environ: Mapping[str, str]) -> Allocation:
     if len(tasks) != len(hosts) or node >= len(hosts):
         raise ValueError(f"node {node} of {len(hosts)}, with task counts for {len(tasks)}")
     return Allocation(job_id, hosts, tasks, node, int(environ.get("SLURM_LOCALID", 0)), step_id)
+
+
+def _in_a_terminal(environ: Mapping[str, str]) -> bool:
+    """`srun --pty bash` is a step too, but its other tasks will not run this command.
+
+    The steps that such a shell starts inherit its variables, but their tasks have no terminal.
+    """
+    is_the_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" not in environ or is_the_task or environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    return psutil.Process().terminal() is not None
+
+
+def gpus_are_bound(environ: Mapping[str, str]) -> bool:
+    """Whether each task sees only GPUs of its own. Slurm 23.11 renamed these variables."""
+    bindings = re.findall(r"\bgpu:([^+;]+)", environ.get("SLURM_TRES_BIND", ""))
+    if binding := environ.get("SLURM_GPU_BIND") or next(iter(bindings), None):
+        return binding.removeprefix("verbose,") != "none"
+    per_task = "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
+    return per_task or "SLURM_GPUS_PER_TASK" in environ or "SLURM_NTASKS_PER_GPU" in environ
 
 
 def expand_hosts(nodelist: str) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...config.plan import NOT_STORED, Job, Plan
 from ...config.settings import flatten
-from ...console import say
+from ...console import hold, say
 from ...errors import MylaunchError, Refusal
 from ..node import entry_point
 from . import step
@@ -30,6 +30,7 @@ def main() -> int:
     job, slurm = thaw(json.load(sys.stdin)), current(os.environ)
     if not slurm:
         raise Refusal("This script is for sbatch, and there is no Slurm job here.")
+    hold()
     allowed = job.plan.config.launch.max_requeues
     used = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if allowed and used > allowed:

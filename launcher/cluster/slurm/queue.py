@@ -14,10 +14,18 @@ from ...config.plan import Job
 from ...console import say
 from ...errors import MylaunchError, Refusal
 from ..layout import Layout
+from .container import task_command
 from .script import ENV_VARIABLE, render, sbatch_options, secret_exports
 
 # Settings of Slurm's clients. Other SLURM_ variables describe the job that we are called from.
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Where the variable of an option is not just its name.
+_SBATCH_VARIABLES = {
+    "time": ["TIMELIMIT"],
+    "mem": ["MEM_PER_NODE"],
+    "array": ["ARRAY_INX"],
+    **{name: ["REQUEUE", "NO_REQUEUE"] for name in ("requeue", "no-requeue")},
+}
 SBATCH_SECONDS = 300
 
 
@@ -41,6 +49,7 @@ def prepare(job: Job) -> Submission:
     own = job.plan.settings.get(("slurm", "nodes"))
     if own and str(own.value) != str(options.get("nodes")):
         say(f"slurm.nodes: {job.plan.settings['launch', 'nnodes']} overrides {own}")
+    task_command(job, "")  # for its refusals
     script = render(job, boot.command("cluster.slurm.batch"))
     env = secret_exports(job) | {ENV_VARIABLE: json.dumps(job.without_secrets()[1])}
     return Submission(script, options, env, _world_size(job, options))
@@ -48,10 +57,17 @@ def prepare(job: Job) -> Submission:
 
 def _world_size(job: Job, options: dict[str, Any]) -> int | None:
     """What `step` will make of this allocation."""
+    layout, in_all = Layout.of(job), str(options.get("gpus", "")).rpartition(":")[2]
+    if total := layout.forced("num_processes"):
+        return total
+    if in_all.isdecimal() and not layout.forced("nproc_per_node"):
+        return int(in_all)
+    if {"ntasks", "gpus-per-task", "ntasks-per-gpu"} & options.keys():
+        return None
     tasks = str(options.get("ntasks-per-node", ""))
     gpus = re.search(r"\bgpu:(?:[^:,]+:)?([0-9]+)", str(options.get("gres", "")))
     each = (
-        Layout.of(job).forced("nproc_per_node")
+        layout.forced("nproc_per_node")
         or (gpus and gpus[1])
         or str(options.get("gpus-per-node", "")).rpartition(":")[2]
         or (tasks if tasks != "1" else "")
@@ -71,6 +87,10 @@ def submit(submission: Submission) -> tuple[str, Path]:
         for name, value in os.environ.items()
         if not (inside_job and name.startswith(("SLURM_", "SRUN_"))) or name in _CLIENT_VARIABLES
     }
+    # sbatch lets its variables beat the lines of a script, and the config has to win.
+    for name in submission.options:
+        for variable in _SBATCH_VARIABLES.get(name, [name.upper().replace("-", "_")]):
+            environ.pop(f"SBATCH_{variable}", None)
     try:
         sbatch = subprocess.run(
             ["sbatch", "--parsable"],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 from pathlib import Path
@@ -30,7 +31,7 @@ def sbatch_options(job: Job) -> dict[str, Any]:
     }
     if not _TASK_LAYOUT & own.keys():
         options["ntasks-per-node"] = 1
-    if not {"ntasks", "nodelist"} & own.keys():
+    if not {"ntasks", "nodelist", "gpus"} & own.keys():
         options["nodes"] = 1
     if launch.max_requeues:
         warning = math.ceil(launch.grace) + REQUEUE_SECONDS
@@ -39,6 +40,8 @@ def sbatch_options(job: Job) -> dict[str, Any]:
     elif not own.get("requeue"):
         # Slurm's default is to run a job again from the start when one of its nodes fails.
         options["no-requeue"] = True
+    # This variable would beat the script's own line, so it is read here and not passed on.
+    options |= {"export": export} if (export := os.environ.get("SBATCH_EXPORT")) else {}
     options |= own
     if nnodes := Layout.of(job).given("nnodes"):
         if str(own.get("nodes", nnodes.value)) != str(nnodes.value) and not nnodes.forced:
@@ -113,17 +116,26 @@ def render(job: Job, batch_command: list[str]) -> str:
     frozen = public.to_json()
     rows = ",\n".join(f"  {json.dumps(row)}" for row in frozen.pop("plan"))
     head = json.dumps({"format": FORMAT, **frozen, "hidden": list(hidden)})
+    setup = job.plan.config.setup
     return "\n".join(
         [
-            "#!/bin/sh",
+            # Only a login shell knows `module`.
+            "#!/bin/bash -l" if setup else "#!/bin/sh",
             *directives,
             "",
+            *map(_setup_line, setup),
             "# The config as it was at submission: later changes to its file do not count.",
             f"exec {shlex.join(batch_command)} <<'END_OF_JOB'",
             f'{head[:-1]}, "plan": [\n{rows}\n]}}',
             "END_OF_JOB\n",
         ]
     )
+
+
+def _setup_line(line: str) -> str:
+    """As one quoted word, so that a stray quote in it cannot swallow the rest of the script."""
+    message = shlex.quote(f"mylaunch: this line of setup failed: {line}")
+    return f"eval {shlex.quote(line)} || {{ echo {message} >&2; exit 2; }}"
 
 
 def _directive(name: str, value: Any) -> str:

@@ -9,20 +9,21 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 
-import psutil
-
-from ... import boot
 from ...config.endpoint import format_endpoint
 from ...config.plan import Job
-from ...console import say
+from ...console import hold, release, say, take_held
 from ...errors import Refusal
 from ...supervision.control import SILENCE_SECONDS, Receiver, Sender
 from ...supervision.signals import on_signals
-from ..devices import gpu_count
+from .. import tasks
+from ..devices import gpu_count, granted_gpus
 from ..layout import Layout
 from ..node import entry_point, exit_status, rank_environment, run_here
 from . import port
-from .allocation import Allocation, current
+from .allocation import Allocation, current, gpus_are_bound
+from .container import task_command
+
+_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID")
 
 
 def run(job: Job, slurm: Allocation, *, dry_run: bool = False) -> int:
@@ -33,7 +34,8 @@ def run(job: Job, slurm: Allocation, *, dry_run: bool = False) -> int:
             f"launch.nnodes is {layout.given('nnodes')}, but Slurm gave job {slurm.job_id} "
             f"{len(slurm.hosts)} node(s). Ask Slurm for --nodes={nnodes}, or drop the flag."
         )
-    if slurm.step_id is None and not by_hand and not _is_on_only_node(layout, slurm):
+    is_here = by_hand or (_is_on_only_node(layout, slurm) and not job.plan.config.container.image)
+    if slurm.step_id is None and not is_here:
         return run_step(job, slurm, dry_run=dry_run)
     if slurm.step_id and nnodes not in (None, 1, len(slurm.hosts)) and not by_hand:
         raise Refusal(
@@ -49,20 +51,39 @@ def _is_on_only_node(layout: Layout, slurm: Allocation) -> bool:
 
 
 def _run_task(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
-    gpus = gpu_count(rank_environment(job))
-    if slurm.step_id and 0 < gpus < slurm.tasks[slurm.node] and _gpus_are_bound(os.environ):
-        slurm = _one_node_a_task(slurm)
-    if slurm.local_task:
-        return wait_for_first_task()
-    if (count := slurm.tasks[slurm.node]) > 1:
-        take_cores_of_all_tasks(os.environ)
-    ranks = min(count, gpus or count) if max(slurm.tasks) > 1 else None
-    if not ranks and gpus and "SLURM_GPUS_ON_NODE" in os.environ:
-        ranks = gpus
+    layout, source, environ = Layout.of(job), f"Slurm job {slurm.job_id}", rank_environment(job)
+    by_c10d = job.plan.config.launch.rdzv_backend == "c10d" and slurm.step_id
+    if by_c10d and layout.forced("node_rank") == 0:
+        layout = layout.without("node_rank")
+    if layout.forced("nnodes") == 1 and len(slurm.hosts) > 1:
+        if slurm.step_id and not slurm.local_task:
+            say(f"{layout.settings['nnodes'].source}: each node of this step is a job of its own")
+        own = slice(slurm.node, slurm.node + 1)
+        slurm = replace(slurm, hosts=slurm.hosts[own], tasks=slurm.tasks[own], node=0)
+    count, gpus, granted = slurm.tasks[slurm.node], gpu_count(environ), granted_gpus(environ)
+    is_bound = gpus_are_bound(environ) or gpus < min(count, granted or 0)
+    ranks = None
+    if slurm.step_id and gpus and max(slurm.tasks) > 1 and is_bound:
+        _refuse_other_counts(layout, slurm, gpus, granted)
+        slurm, ranks = _one_node_a_task(slurm), gpus
+        layout = layout.without("nnodes", "node_rank", "nproc_per_node", "num_processes")
+    elif slurm.local_task:
+        marks = {name: os.environ.get(name) for name in _STEP_VARIABLES}
+        return tasks.wait_for_first(marks | {"SLURM_LOCALID": "0"})
+    else:
+        if count > 1:
+            take_cores_of_all_tasks(os.environ)
+        # A batch script is one process, whatever tasks its steps would have.
+        counted = count if max(slurm.tasks) > 1 and (slurm.step_id or not gpus) else None
+        if layout.forced("nproc_per_node") or layout.given("num_processes"):
+            ranks = counted
+        elif counted or granted:
+            ranks = tasks.ranks_for(source, counted, gpus, granted)
 
-    layout, source, quiet = Layout.of(job), f"Slurm job {slurm.job_id}", slurm.node > 0
+    quiet = slurm.node > 0
     if (hostfile := layout.given("hostfile")) and not quiet:
         say(f"launch.hostfile: {source} overrides {hostfile}")
+    ranks = None if layout.given("num_processes") else ranks
     layout = layout.granted(source, quiet=quiet, nnodes=len(slurm.hosts), nproc_per_node=ranks)
     layout = layout.granted(source, quiet=quiet, node_rank=slurm.node if layout.nnodes != 1 else 0)
     if layout.nnodes == len(slurm.hosts) and slurm.step_id is not None:
@@ -73,9 +94,19 @@ def _run_task(job: Job, slurm: Allocation, *, dry_run: bool) -> int:
     return run_here(job, layout, dry_run=dry_run)
 
 
-def _gpus_are_bound(environ: Mapping[str, str]) -> bool:
-    binding = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
-    return any(environ.get(name, "none") != "none" for name in binding)
+def _refuse_other_counts(layout: Layout, slurm: Allocation, gpus: int, granted: int | None) -> None:
+    """Where each task has `gpus` of its own, the ranks can only be those."""
+    count = slurm.tasks[slurm.node]
+    figures = (
+        f"Slurm job {slurm.job_id} has {count} tasks on this node, each bound to {gpus} GPU(s)"
+    )
+    are_shared = int(os.environ.get("SLURM_NTASKS_PER_GPU", 1)) > 1
+    if are_shared or gpus < (granted or gpus) < count * gpus:
+        raise Refusal(f"{figures}, of {granted} in all. Ranks cannot share one: use a task a GPU.")
+    name = "num_processes" if layout.given("num_processes") else "nproc_per_node"
+    right = [sum(slurm.tasks) * gpus] if name == "num_processes" else [gpus, count * gpus]
+    if layout.forced(name) not in (None, *right):
+        raise Refusal(f"launch.{name} is {layout.given(name)}, but {figures}. Drop the flag.")
 
 
 def _one_node_a_task(slurm: Allocation) -> Allocation:
@@ -94,15 +125,19 @@ def _endpoint(slurm: Allocation, timeout: float, *, dry_run: bool) -> str:
         return format_endpoint(head, port.candidates(step)[0])
     if slurm.node == 0:
         return format_endpoint(head, port.announce(step, head))
+    release()
     return format_endpoint(head, port.discover(step, head, timeout))
 
 
 def srun_command(job: Job, slurm: Allocation, environ: Mapping[str, str]) -> list[str]:
     nodes = Layout.of(job).forced("nnodes") or len(slurm.hosts)
-    each = slurm.tasks[0]
-    if "SLURM_GPUS_PER_TASK" in environ and "SLURM_NTASKS" in environ:
-        each = max(each, int(environ["SLURM_NTASKS"]) // len(slurm.hosts))
-    options = [f"--nodes={nodes}", f"--ntasks={nodes * each}", f"--ntasks-per-node={each}"]
+    # The tasks that the job asked for hold its cores and GPUs between them, so all are started.
+    options, each = [f"--nodes={nodes}"], slurm.tasks[0]
+    total = int(environ.get("SLURM_NTASKS") or environ.get("SLURM_NTASKS_PER_GPU") or 0)
+    has_own_tasks = total > len(slurm.hosts) or "SLURM_NTASKS_PER_GPU" in environ
+    if nodes < len(slurm.hosts) or not has_own_tasks:
+        each = max(each, total // len(slurm.hosts))
+        options += [f"--ntasks={nodes * each}", f"--ntasks-per-node={each}"]
     # Slurm 22.05 does not pass this on from sbatch to srun.
     if cores := environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cores}")
@@ -112,7 +147,7 @@ def srun_command(job: Job, slurm: Allocation, environ: Mapping[str, str]) -> lis
     # report the cause.
     patience = math.ceil(job.plan.config.launch.grace) + 2 * SILENCE_SECONDS
     options += ["--kill-on-bad-exit=0", f"--wait={patience}", "--export=ALL", "--input=all"]
-    return ["srun", "--quiet", *options, *boot.command("cluster.slurm.step")]
+    return ["srun", "--quiet", *options, *task_command(job, "cluster.slurm.step")]
 
 
 def run_step(
@@ -133,7 +168,7 @@ def run_step(
     srun = subprocess.Popen(command, stdin=subprocess.PIPE, env=environ, start_new_session=True)
     assert srun.stdin
     control = Sender(srun.stdin)
-    control.send(job=job.to_json())
+    control.send(job=job.to_json(), notes=take_held())
 
     def forward(number: int) -> None:
         control.send(signal=number)
@@ -148,30 +183,13 @@ def run_step(
 def main() -> int:
     """A task of the step that `run_step` starts."""
     # No time-out on the heartbeat: srun stalls whenever the file system of its log does.
-    job = Job.from_json(Receiver(patience=math.inf).receive()["job"])
-    slurm = current(os.environ)
+    order = Receiver(patience=math.inf).receive()
+    job, slurm = Job.from_json(order["job"]), current(os.environ)
     assert slurm
+    hold()
+    for note in () if slurm.node or slurm.local_task else order["notes"]:
+        say(note)
     return _run_task(job, slurm, dry_run=False)
-
-
-_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID")
-
-
-def wait_for_first_task() -> int:
-    """A node's first task starts all its ranks. The others stay as long as it does, since a site
-    may end a step soon after any of its tasks has ended.
-    """
-    wanted = {name: os.environ.get(name) for name in _STEP_VARIABLES} | {"SLURM_LOCALID": "0"}
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            environ = process.environ()
-            if all(environ.get(name) == value for name, value in wanted.items()):
-                found.append((process.create_time(), process.pid, process))
-    if found:
-        with on_signals(lambda _: None), contextlib.suppress(psutil.Error):
-            min(found)[-1].wait()
-    return 0
 
 
 def take_cores_of_all_tasks(environ: Mapping[str, str]) -> None:

@@ -15,6 +15,7 @@ from ... import boot
 from ...config.plan import Job
 from ...supervision.control import SILENCE_SECONDS, Sender
 from ..layout import Layout
+from . import environment
 
 READY = b"mylaunch-ready "
 # A job can end with ssh's own status, 255. The remote launcher then says that it meant to.
@@ -22,7 +23,14 @@ SSH_STATUS, MEANT = 255, b"mylaunch-ended\n"
 # docs/clusters.md lists these, and a test holds the two together.
 TRAVELLING_NAMES = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONHASHSEED"),
-    *("CC", "CXX", "CUDA_HOME", "OMP_NUM_THREADS", "TOKENIZERS_PARALLELISM"),
+    *(
+        "CC",
+        "CXX",
+        "CUDA_HOME",
+        "CUDA_VISIBLE_DEVICES",
+        "OMP_NUM_THREADS",
+        "TOKENIZERS_PARALLELISM",
+    ),
 )
 TRAVELLING_PREFIXES = (
     *("NCCL_", "GLOO_", "FI_", "UCX_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH_"),
@@ -42,7 +50,7 @@ def travelling(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def ssh_command(host: str) -> list[str]:
+def ssh_command(host: str, port: int | None = None) -> list[str]:
     startup = [f"{name}={os.environ[name]}" for name in _STARTUP_NAMES if name in os.environ]
     remote = shlex.join(["env", *startup, *boot.command("cluster.ssh.remote")])
     options = (
@@ -50,6 +58,7 @@ def ssh_command(host: str) -> list[str]:
         f"ConnectTimeout={SILENCE_SECONDS}",
         "ServerAliveInterval=5",
         f"ServerAliveCountMax={SILENCE_SECONDS // 5}",
+        *([f"Port={port}"] if port else []),
     )
     return ["ssh", "-T", *(f"-o{option}" for option in options), "--", host, f"exec {remote}"]
 
@@ -63,9 +72,10 @@ class Connection:
         # What ssh and the login scripts said before that.
         self.early_output: collections.deque[bytes] = collections.deque(maxlen=5)
         # In a session of its own, so that Ctrl-C reaches the ranks and does not end ssh.
-        pipe = subprocess.PIPE
+        pipe, command = subprocess.PIPE, ssh_command(host, job.plan.config.launch.ssh_port)
+        variables = travelling(os.environ) | environment.for_ranks()
         self._ssh = subprocess.Popen(
-            ssh_command(host), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
         assert self._ssh.stdin
         self.control = Sender(self._ssh.stdin)
@@ -73,7 +83,7 @@ class Connection:
             job=job.to_json(),
             layout=asdict(layout),
             directory=os.getcwd(),
-            environment=travelling(os.environ),
+            environment=variables,
         )
         self._relays = [
             threading.Thread(target=self._relay, args=(source, target), daemon=True)

@@ -7,13 +7,19 @@ from pathlib import Path
 from ...errors import Refusal
 
 # No leading dash and nothing that a shell reads: the name reaches ssh, and its ProxyCommand.
-_LINE = re.compile(r"(?P<name>[\w:][\w.:@-]*)(\s+slots\s*=\s*(?P<slots>[0-9]+))?", re.ASCII)
+# Open MPI's max_slots only limits oversubscription.
+_LINE = re.compile(
+    r"(?P<name>[\w:][\w.:@-]*)(\s+slots\s*=\s*(?P<slots>[0-9]+))?(\s+max[_-]slots\s*=\s*[0-9]+)?",
+    re.ASCII,
+)
 
 
 @dataclass(frozen=True)
 class Host:
     name: str
     slots: int | None
+    # Its CUDA_VISIBLE_DEVICES, where a filter has chosen slots.
+    devices: str | None = None
 
 
 def read_hostfile(path: str) -> list[Host]:

@@ -4,7 +4,7 @@ import time
 
 from ...config.endpoint import format_endpoint
 from ...config.plan import Job
-from ...console import say
+from ...console import say, take_held
 from ...errors import MylaunchError, Refusal
 from ...supervision.control import SILENCE_SECONDS
 from ...supervision.signals import STOPPING, on_signals
@@ -25,6 +25,8 @@ class RemoteNodes:
         self._connections: list[Connection] = []
         self._endpoint = ""
         self._stop = 0
+        # Node 0 says them, after the job's first line.
+        self._notes = take_held()
         self._losses = [0] * len(hosts)
         self._next_try = [0.0] * len(hosts)
 
@@ -104,7 +106,7 @@ class RemoteNodes:
     def _start(self, rank: int) -> None:
         launch = {"nnodes": len(self._hosts), "node_rank": rank, "rdzv_endpoint": self._endpoint}
         connection = self._connections[rank]
-        connection.control.send(launch=launch, hosts=self._hosts)
+        connection.control.send(launch=launch, hosts=self._hosts, notes=[] if rank else self._notes)
         connection.started = True
         if self._stop:
             connection.control.send(signal=self._stop)

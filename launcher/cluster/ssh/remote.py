@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ...codec import from_data
 from ...config.plan import Job
+from ...console import hold, say
 from ...errors import Refusal
 from ...supervision.control import Receiver, as_line
 from ...supervision.network import free_port
@@ -29,6 +30,9 @@ def main() -> int:
     for stream in (1, 2):
         os.write(stream, READY + as_line(answer))
     start = control.receive()
+    hold()
+    for note in start["notes"]:
+        say(note)
     layout = layout.granted("the hostfile", **start["launch"])
     status = run_here(job, replace(layout, hosts=tuple(start["hosts"])))
     if status == SSH_STATUS:

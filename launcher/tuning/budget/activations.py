@@ -7,6 +7,7 @@ https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/modeli
 import contextlib
 import functools
 import itertools
+import math
 import statistics
 import weakref
 from collections import Counter
@@ -32,6 +33,8 @@ RECOMPUTE_WHAT_IS_CHEAP = {
     for case in ("used_far_apart", "long_fusible_chains", "materialized_backward")
 }
 
+UNSEEN = math.inf, math.inf
+
 _of_block: "weakref.WeakKeyDictionary[Module, weakref.ref[Activations]]"
 _of_block = weakref.WeakKeyDictionary()
 
@@ -49,7 +52,8 @@ class Activations:
         # The seconds lost for each byte that is gathered, and the seconds of a block's forward.
         self.transfer = self.forward_seconds = 0.0
         self.is_measuring = False
-        self.in_use_at: dict[Module, int] = {}
+        # For each block: the memory in use at its call, and an estimate of what it would keep.
+        self.at_call: dict[Module, tuple[int, float]] = {}
         self._marks: list[Any] = []
         self._to_count: set[Hashable] = set()
         self._saved: Counter[Module] = Counter()
@@ -71,16 +75,19 @@ class Activations:
             self.blocks = [b for b in reversed(self.kinds) if b is block or b in self.blocks]
 
     def prices(self, sizes: Sizes, frugal: Measurement) -> list[float]:
-        """A recompute holds a block's activations too, so a frugal peak is a bound for them."""
-        scale = max(growth(sizes, frugal.sizes), 1)
+        """A recompute holds a block's activations too, so a frugal peak is a bound for them.
+
+        That may be far too high, so one block of each kind is offered at a generous estimate.
+        """
+        scale, prices = max(growth(sizes, frugal.sizes), 1), []
         counted = {kind: n * _scale(sizes, then) for kind, (n, then) in self.counted.items()}
-        return [
-            min(
-                counted.get(self.kinds[block], float("inf")),
-                max(frugal.above_block.get(block, frugal.transient), 1) * scale,
-            )
-            for block in self.blocks
-        ]
+        estimated = set()
+        for block in self.blocks:
+            kind, (above, estimate) = self.kinds[block], frugal.of_block.get(block, UNSEEN)
+            bound = min(above, math.inf if kind in estimated else estimate, frugal.transient)
+            prices.append(min(counted.get(kind, math.inf), max(bound, 1) * scale))
+            estimated.add(kind)
+        return prices
 
     def keep(self, count: int, sizes: Sizes) -> None:
         self.kept = set(self.blocks[:count])
@@ -88,7 +95,7 @@ class Activations:
         self._to_count = {self.kinds[block] for block in self.kept} - exact
 
     def begin(self, *, measuring: bool) -> None:
-        self.is_measuring, self.in_use_at, self._marks = measuring, {}, []
+        self.is_measuring, self.at_call, self._marks = measuring, {}, []
         self._saved.clear()
 
     def end(self, sizes: Sizes) -> None:
@@ -111,7 +118,8 @@ class Activations:
     def enter(self, block: Module, args: Any) -> None:
         stack = self._open[block] = contextlib.ExitStack()
         if self.is_measuring:
-            self.in_use_at[block] = self.meter.in_use()
+            used, earlier = self.at_call.get(block, (self.meter.in_use(), 0))
+            self.at_call[block] = used, earlier + _estimate(block, args)
             self._marks.append(clock.mark())
             stack.callback(lambda: self._marks.append(clock.mark()))
         if block in self.kept:
@@ -138,6 +146,18 @@ class Activations:
             return tensor.detach()
 
         return torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
+
+
+def _estimate(block: Module, args: Any) -> float:
+    """Four times what passes through each matrix in fp32, and the scores of an attention."""
+    shapes = [shape for weight in block.parameters() if len(shape := full_shape(weight)) > 1]
+    hidden = args[0] if args else None
+    if not isinstance(hidden, torch.Tensor) or hidden.dim() != 3 or set(map(len, shapes)) != {2}:
+        return math.inf
+    samples, length, width = hidden.shape
+    # Few heads are narrower than 32, and the samples may be the second dimension.
+    scores = max(samples, length) * max(width // 32, 1)
+    return 4 * 4 * samples * length * (sum(map(sum, shapes)) + scores)
 
 
 def _scale(sizes: Sizes, then: Sizes) -> float:

@@ -51,8 +51,9 @@ class Measurement:
     transient: int
     # False if it may be too high: it holds a compile, or a guess for DeepSpeed's first steps.
     is_exact: bool = True
-    # For each checkpointed block, how far the peak was above the memory in use at its call.
-    above_block: dict[Any, int] = field(default_factory=dict)
+    # For each checkpointed block: how far the peak was above the memory in use at its call, and
+    # an estimate of the activations that it would keep.
+    of_block: dict[Any, tuple[float, float]] = field(default_factory=dict)
 
     def need(self, sizes: Sizes) -> float:
         """A smaller batch is not taken to need less: a part of the need is the same for any."""

@@ -191,7 +191,8 @@ class Spender:
         peak = seen = self.meter.peak()
         if self.weights and not self.weights.coordinator.is_complete_trace():
             peak, is_exact = peak + self.weights.reused_bytes, False
-        above = {block: seen - used for block, used in self.activations.in_use_at.items()}
+        calls = self.activations.at_call.items()
+        above = {block: (float(seen - used), estimate) for block, (used, estimate) in calls}
         self.forecast.add(Measurement(batch.sizes, batch.base, peak - batch.base, is_exact, above))
         self._repeats += not is_exact
         self.must_measure = False

@@ -48,7 +48,7 @@ class Site:
 
     def __init__(self, folder):
         self.folder, self.cluster, self.started = folder, Cluster(), []
-        self.env = environment(SLURM_CONF=os.environ["SLURM_CONF"])
+        self.env = environment(SLURM_CONF=os.environ["SLURM_CONF"], CUDA_VISIBLE_DEVICES=None)
 
     def config(self, env=None, launch=None, **sections):
         launch = {"nproc_per_node": 1, "grace": 20, **(launch or {}), "env": env or {}}

@@ -1,5 +1,6 @@
 """A rank without torch. It says what it was given; with WAIT set, it then waits to be stopped."""
 
+import argparse
 import json
 import os
 import signal
@@ -8,6 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+NAMES = (
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "MASTER_PORT",
+    "CUDA_VISIBLE_DEVICES",
+    "SLURM_PROCID",
+    "OMP_NUM_THREADS",
+)
 rank = os.environ["RANK"]
 asked = []
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -16,8 +25,11 @@ for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
 shown = {
     name: value
     for name, value in os.environ.items()
-    if name.startswith(("PROBE_", "NCCL_")) or name in ("WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT")
+    if name.startswith(("PROBE_", "NCCL_", "CROSS_")) or name in NAMES
 }
+parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+parser.add_argument("--local_rank", type=int, default=-1)
+shown |= {"cores": sorted(os.sched_getaffinity(0)), **vars(parser.parse_known_args()[0])}
 facts = {"rank": int(rank), "host": socket.gethostname(), "argv": sys.argv[1:], **shown}
 os.write(1, f"probe {json.dumps(facts)}\n".encode())
 if os.environ.get("FAIL") == rank:
