@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import Refusal
 from ..runtime import ranks
-from ..runtime.seams import wraps
+from ..runtime.seams import replaces, wraps
 
 
 def name_the_device() -> None:
@@ -25,8 +25,14 @@ def name_the_device() -> None:
     ranks.tell("torch finds no GPU, so the ranks run on the CPU")
 
 
+@replaces("deepspeed.accelerator.real_accelerator", "get_accelerator")
+def before_deepspeed_looks(original: Any) -> Any:
+    """It does so while it is imported, which without a config is up to the script."""
+    name_the_device()
+    return original
+
+
 @wraps("accelerate.state", "PartialState.__init__")
-@wraps("deepspeed.comm.comm", "init_distributed")
-def also_without_a_config(original: Any, *args: Any, **kwargs: Any) -> Any:
+def before_accelerate_looks(original: Any, *args: Any, **kwargs: Any) -> Any:
     name_the_device()
     return original(*args, **kwargs)

@@ -38,6 +38,7 @@ BEFORE = "_mylaunch_config_before_the_engine"
 def with_resolved_config(original: Any, arguments: Any) -> None:
     typed = take_typed(arguments)
     current = session.current()
+    ranks.asked_timeout = max(ranks.asked_timeout, typed.get("ddp_timeout", 0))
     current.has_asked |= bool(arguments.deepspeed)
     if not session.uses_deepspeed():
         original(arguments)

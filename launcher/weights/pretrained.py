@@ -33,6 +33,11 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     if not _writes(model, given.get("is_main_process", True)):
         folder.mkdir(parents=True, exist_ok=True)
         return None
+    if given.get("state_dict") == {}:  # upstream would write a file without weights
+        for config in model.config, getattr(model, "generation_config", None):
+            if config:
+                config.save_pretrained(folder)
+        return None
     with contextlib.ExitStack() as stack:
         if given.get("state_dict") is None and exchange.serving():
             given.setdefault("max_shard_size", file_bytes())

@@ -5,10 +5,9 @@ collective, and hangs when the script calls it on one rank:
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/engine.py
 """
 
-import contextvars
+import contextlib
 import copy
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,7 @@ KEY = "stage3_gather_16bit_weights_on_model_save"
 PATIENCE_SECONDS = 5
 # Beside the adapter's config, for `mylaunch export --merge`.
 BASE_CONFIG = "base_model.json"
-# The Trainer's checkpoint that is being written: the folders that have the shards already.
-_trainer_checkpoint: contextvars.ContextVar[set[str] | None]
-_trainer_checkpoint = contextvars.ContextVar("trainer_checkpoint", default=None)
-_trainer_streams = Scope()
+_trainer_checkpoint, _trainer_streams = Scope(), Scope()
 # Inside it DeepSpeed writes placeholders on purpose, beside the shards.
 engine_checkpoint = Scope()
 
@@ -36,29 +32,33 @@ engine_checkpoint = Scope()
 @wraps("transformers.trainer", "Trainer._save_checkpoint")
 def checkpoint(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's periodic checkpoints hold the shards, so they can honour the setting."""
-    token = _trainer_checkpoint.set(None if trainer.args.save_only_model else set())
-    try:
+    with (
+        contextlib.nullcontext() if trainer.args.save_only_model else _trainer_checkpoint.entered()
+    ):
         return original(trainer, *args, **kwargs)
-    finally:
-        _trainer_checkpoint.reset(token)
 
 
-@wraps("transformers.trainer", "Trainer.save_model")
-def a_file_at_a_time(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Given no state dict, the Trainer's own `_save` leaves the weights to `save_pretrained`."""
+@wraps("transformers.trainer", "Trainer.save_model", "output_dir")
+def save_model(original: Any, trainer: Any, output_dir: Any = None, *a: Any, **k: Any) -> Any:
     from transformers import PreTrainedModel, Trainer
 
-    model = trainer.model
+    model, engine = trainer.model, trainer.deepspeed
+    # An adapter is small, and a `_save` of the script's may need the state dict.
     is_plain = type(trainer)._save is Trainer._save and isinstance(model, PreTrainedModel)
-    if is_plain and exchange.serving() and is_streamable(model.state_dict(keep_vars=True)):
-        with _trainer_streams.entered():
-            return original(trainer, *args, **kwargs)
-    return original(trainer, *args, **kwargs)
+    if not (is_plain and engine and engine.zero_optimization_partition_weights()) or engine.mpu:
+        return original(trainer, output_dir, *a, **k)
+    if not engine.zero_gather_16bit_weights_on_model_save():
+        # The Trainer itself would warn, and then write the shards twice.
+        return trainer._save(output_dir, state_dict={}) if trainer.args.should_save else None
+    streams = is_streamable(model.state_dict(keep_vars=True))
+    # Given no state dict, `_save` leaves the weights to `save_pretrained`.
+    with _trainer_streams.entered() if streams else contextlib.nullcontext():
+        return original(trainer, output_dir, *a, **k)
 
 
 @wraps(ENGINE, "DeepSpeedEngine.zero_gather_16bit_weights_on_model_save")
 def gather_when_asked_to_save(original: Any, engine: Any) -> bool:
-    if original(engine) or _trainer_checkpoint.get() is not None:
+    if original(engine) or _trainer_checkpoint.active:
         return original(engine)
     if any(name.endswith("on_model_save") for name in engine.config["zero_optimization"]):
         ranks.tell(f"{KEY} is false, but the script asks for the whole model, so it is gathered.")
@@ -67,7 +67,7 @@ def gather_when_asked_to_save(original: Any, engine: Any) -> bool:
 
 @wraps(ENGINE, "DeepSpeedEngine._zero3_consolidated_16bit_state_dict", "exclude_frozen_parameters")
 def gather(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    if _trainer_streams.active and not engine.mpu:
+    if _trainer_streams.active:
         return None
     weights = engine.module.state_dict(keep_vars=True)
     if bind(original, engine, *args, **kwargs).arguments.get("exclude_frozen_parameters"):
@@ -79,12 +79,6 @@ def gather(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
 
 @wraps(ENGINE, "DeepSpeedEngine.save_checkpoint", "save_dir")
 def save_checkpoint(original: Any, engine: Any, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
-    # With gather-on-save off, the Trainer asks for the same checkpoint twice.
-    written = _trainer_checkpoint.get()
-    if written is not None and not (args or kwargs):
-        if os.fspath(save_dir) in written:
-            return True
-        written.add(os.fspath(save_dir))
     if exchange.serving() and not all_come("checkpoint"):
         raise lose_nothing(
             engine.module.state_dict(keep_vars=True),

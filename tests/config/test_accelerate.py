@@ -49,10 +49,9 @@ def test_keys_mean_what_they_mean_to_accelerate(files):
         "nproc_per_node": 2,
         "node_rank": 1,
         "rdzv_endpoint": "node0:1234",
-        "env": {"CUDA_VISIBLE_DEVICES": "0,1"},
+        "env": {"CUDA_VISIBLE_DEVICES": "0,1", "ACCELERATE_DEEPSPEED_ZERO3_INIT": "false"},
     }
     (note,) = plan.notes
-    assert "deepspeed_config.zero3_init_flag" in note
     assert note.count("same_network") == 1
 
 

@@ -8,7 +8,7 @@ def test_the_rank_that_differs_is_shown(start):
         """
         import ctypes, torch, torch.distributed as dist
         def read_data(): time.sleep(600)
-        def hold_the_gil(): ctypes.PyDLL(None).sleep(600)
+        def hold_the_gil(): list(map(ctypes.PyDLL(None).sleep, [600] * 9))
         def suspend(): os.kill(os.getpid(), signal.SIGSTOP)
         def gather():
             work = dist.all_reduce(torch.ones(1), async_op=True)

@@ -4,7 +4,7 @@ import json
 import signal
 
 TRAINING = """
-import json, torch
+import json, psutil, torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 ROUND = ATTEMPT + 2 * int(os.getenv("SLURM_RESTART_COUNT", 0))
 
@@ -15,7 +15,8 @@ class Script(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **kwargs):
         if (ROUND, state.global_step, RANK) == (1, 2, 1):
-            os.kill(os.getpid(), signal.SIGUSR1)
+            os.kill(psutil.Process().parent().ppid(), signal.SIGUSR1)
+            signal.pause()
 
     def on_save(self, args, state, control, **kwargs):
         if (ROUND, state.global_step, RANK) == (0, 4, 0):

@@ -37,6 +37,6 @@ def without_timeout(original: Any, *args: Any, **kwargs: Any) -> Any:
 @wraps("accelerate.state", "PartialState.__init__")
 @wraps("deepspeed.comm.comm", "init_distributed", "timeout")
 def also_when_the_group_exists(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The Trainer's `ddp_timeout` and accelerate's InitProcessGroupKwargs come this way."""
+    """accelerate's InitProcessGroupKwargs come this way."""
     _note(kwargs.get("timeout"))
     return original(*args, **kwargs)
