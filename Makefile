@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 MYLAUNCH := $(BIN)/mylaunch
 
-.PHONY: train submit bench lint reference test test-cluster test-download gpu-bundle test-gpu test-oldest faults
+.PHONY: train submit bench lint reference test test-cluster test-download test-long gpu-bundle test-gpu test-oldest faults
 .DEFAULT_GOAL := train
 
 $(INSTALLED): setup.py $(CONSTRAINTS) scripts/mylaunch
@@ -45,6 +45,9 @@ bench: $(INSTALLED)
 
 test-download: $(INSTALLED)
 	$(BIN)/python -m pytest -m download $(PYTEST)
+
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -m long $(PYTEST)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt

@@ -12,7 +12,10 @@ import sys
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from ..errors import Refusal
+from ..runs import recorder
 from ..runtime import ranks, script
 from ..runtime.seams import wraps
 
@@ -22,6 +25,12 @@ COMMANDS = {
     ("accelerate", "launch"): "accelerate.commands.accelerate_cli",
     ("deepspeed",): "deepspeed.launcher.runner",
 }
+
+
+def _is_the_jobs_own() -> bool:
+    """A script that has begun to train may start a job beside it, such as an evaluation."""
+    is_connected = torch.distributed.is_initialized() and script.COMMAND_VARIABLE not in os.environ
+    return not (is_connected or recorder.record.engine_block)
 
 
 def _run_here(launcher: str, target: str, arguments: Any, args: Any, count: Any) -> None:
@@ -38,6 +47,9 @@ def _run_here(launcher: str, target: str, arguments: Any, args: Any, count: Any)
 
 @wraps("torch.distributed.run", "run", "args")
 def torchrun(original: Any, args: Any) -> None:
+    if not _is_the_jobs_own():
+        original(args)
+        return
     _run_here(
         "torchrun", args.training_script, args.training_script_args, args, args.nproc_per_node
     )
@@ -45,6 +57,9 @@ def torchrun(original: Any, args: Any) -> None:
 
 @wraps("accelerate.commands.launch", "launch_command", "args")
 def accelerate_launch(original: Any, args: Any) -> None:
+    if not _is_the_jobs_own():
+        original(args)
+        return
     # These change the training itself, and not only where it runs.
     for name in ("config_file", "use_deepspeed", "use_fsdp", "mixed_precision", "dynamo_backend"):
         if value := getattr(args, name):
@@ -56,6 +71,9 @@ def accelerate_launch(original: Any, args: Any) -> None:
 
 @wraps("deepspeed.launcher.runner", "main", "args")
 def deepspeed(original: Any, args: Any = None) -> None:
+    if not _is_the_jobs_own():
+        original(args)
+        return
     args = sys.modules["deepspeed.launcher.runner"].parse_args(args)
     _run_here("deepspeed", args.user_script, args.user_args, args, args.num_gpus)
 
@@ -67,7 +85,7 @@ def in_this_process(original: Any, *args: Any, **options: Any) -> Any:
     if isinstance(command, list | tuple) and command and options.keys() <= {"env", "check"}:
         words = [os.path.basename(str(command[0])), *map(str, command[1:])]
         for start, module in COMMANDS.items():
-            if tuple(words[: len(start)]) == start:
+            if tuple(words[: len(start)]) == start and _is_the_jobs_own():
                 os.environ.update(options.get("env") or {})
                 with patch.object(sys, "argv", words):
                     importlib.import_module(module).main()

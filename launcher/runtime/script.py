@@ -13,6 +13,9 @@ from typing import Any
 
 from ..errors import Refusal
 
+# Set in a rank that runs an installed command.
+COMMAND_VARIABLE = "MYLAUNCH_COMMAND"
+
 
 def run(script: str, arguments: Sequence[str], *, is_module: bool) -> None:
     sys.argv[:] = [script, *arguments]

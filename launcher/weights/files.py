@@ -55,7 +55,8 @@ def _move_in(draft: Path, folder: Path) -> None:
     # One file that follows one file replaces it in a single step.
     is_single = len(old) == 1 and (draft / old[0].name).exists()
     for path in [] if is_single else sorted(old, key=lambda path: ".index." not in path.name):
-        path.rename(previous / path.name)
+        with contextlib.suppress(FileNotFoundError):  # another rank is saving the same model
+            path.rename(previous / path.name)
     for path in new:
         if path.is_dir():
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)

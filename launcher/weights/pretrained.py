@@ -16,6 +16,8 @@ from ..runtime.seams import bind, wraps
 from ..runtime.zero import engines, full_shape
 from . import exchange
 from .files import file_bytes, replacing
+from .meeting import all_come
+from .saving import PATIENCE_SECONDS
 from .whole import is_streamable, one_whole, with_whole_weights
 
 MODULE = "transformers.modeling_utils"
@@ -48,10 +50,12 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _writes(model: Any, is_main_process: bool) -> bool:
-    """Older releases write on every rank that calls. There the first one does it for all."""
+    """Older releases write on every rank that calls. If that is all of them, one does for all."""
     if hasattr(model, "should_save_on_this_rank"):
         return model.should_save_on_this_rank(is_main_process)
-    return is_main_process and ranks.rank() == 0
+    if is_main_process and exchange.serving():
+        return not all_come("save_pretrained", PATIENCE_SECONDS) or ranks.rank() == 0
+    return is_main_process
 
 
 @contextlib.contextmanager

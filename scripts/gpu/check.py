@@ -33,6 +33,8 @@ PARTS = {
         "tied or adamw or accumulation or offload or experts or 16_bits or vocabulary or packed",
     ],
     "saving": ["tests/weights", f"{GPU_ONLY}::test_a_rank_that_stalls_is_named"],
+    "budget": ["tests/tuning/test_budget.py", "tests/tuning/test_head.py"],
+    "benchmark-budget": ["mylaunch", "mylaunch-no-budget", "fsdp2"],
     "everyday": [EVERYDAY],
     "paths": ["tests/paths"],
     "graphs": [FLASH, "tests/compile/test_graphs.py"],
@@ -110,6 +112,7 @@ def run_benchmark(
     contenders: list[str], report: Path, env: dict[str, str], seconds: float, on_gpu: bool
 ) -> Any:
     workload, dtype = ("llama1b", "bf16") if on_gpu else ("shallow", "fp32")
+    workload = "finetune1b" if on_gpu and "mylaunch-no-budget" in contenders else workload
     contenders = [name for name in contenders if on_gpu or name != "deepcompile"]
     options = ["--workloads", workload, "--dtypes", dtype, "--rounds", "1", "--json", report]
     outcome = run(["scripts/benchmark/run.py", *options, "--contenders", *contenders], env, seconds)

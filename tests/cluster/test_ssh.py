@@ -47,7 +47,7 @@ def test_how_many_hosts_are_used(hostfile):
     with pytest.raises(Refusal, match="lists 3 host"):
         count(nnodes=4)
     with pytest.raises(Refusal, match="Remove one"):
-        count(node_rank=0)
+        fanout.run(make_job(hostfile=str(hostfile), node_rank=0), dry_run=True)
 
 
 def test_a_dry_run_shows_the_commands_and_no_secret(hostfile, capsys, monkeypatch):
@@ -67,6 +67,4 @@ def test_the_docs_list_what_travels():
         *(f"{prefix}*" for prefix in connection.TRAVELLING_PREFIXES),
     ]
     assert [name for name in listed if f"`{name}`" not in page] == []
-    assert connection.travelling({"NCCL_DEBUG": "1", "CUDA_VISIBLE_DEVICES": "0"}) == {
-        "NCCL_DEBUG": "1"
-    }
+    assert connection.travelling({"NCCL_DEBUG": "1", "DISPLAY": ":0"}) == {"NCCL_DEBUG": "1"}

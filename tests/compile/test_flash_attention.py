@@ -57,6 +57,7 @@ def test_every_block_is_one_graph(batch, checkpointed):
 
 
 @pytest.mark.ranks(COMPILED)
+@pytest.mark.long
 def test_forty_layers_take_no_more_graphs():
     result = parity(llama(40, checkpointed=True), padded)
     assert result.error < 1e-3

@@ -20,7 +20,7 @@ def test_keys_mean_what_they_mean_to_accelerate(files):
           gradient_accumulation_steps: 4
           offload_optimizer_device: cpu
           offload_param_device: none
-          zero3_init_flag: true
+          zero3_init_flag: false
           zero3_save_16bit_model: true
         dynamo_config: {dynamo_backend: INDUCTOR, dynamo_use_dynamic: true}
         mixed_precision: no

@@ -40,7 +40,8 @@ def test_a_patch_links_what_it_mends(patch):
     text = importlib.import_module(f"launcher.{patch}").__doc__
     assert re.search(r"https://github.com/\S+/(blob|issues|pull)/", text)
     for package, path in re.findall(r"/blob/[^/]+/(?:src/)?(\w+)/(\S+)", text):
-        assert (Path(importlib.util.find_spec(package).origin).parent / path).exists()
+        if spec := importlib.util.find_spec(package):  # a front end need not be installed
+            assert (Path(spec.origin).parent / path).exists()
 
 
 def test_a_moved_seam_that_only_speed_needs_is_a_warning(capsys):
@@ -51,14 +52,15 @@ def test_a_moved_seam_that_only_speed_needs_is_a_warning(capsys):
 
 FOR_CPUS = {"tuning.gloo", "tuning.instruction_sets", "integration.cpu_ranks"}
 FOR_GPUS = {"compile.alignment"}
+WITH_A_BUDGET = {patch for patch in patches.PATCHES if "budget" in patch} | {"tuning.head"}
 TUNING = {patch for patch in patches.PATCHES if patch.startswith("tuning.")} | {"compile.loss"}
 
 
 @pytest.mark.parametrize(
     ("device", "text", "left_out"),
     [
-        ("cpu", "launch: {}", FOR_GPUS),
-        ("cuda", "launch: {}", FOR_CPUS),
+        ("cpu", "launch: {}", FOR_GPUS | WITH_A_BUDGET),
+        ("cuda", "memory_budget: auto", FOR_CPUS),
         ("cpu", "tuning: false", FOR_GPUS | TUNING),
     ],
 )
@@ -67,6 +69,7 @@ def test_a_patch_is_applied_only_where_it_belongs(device, text, left_out, tmp_pa
     plan = load_plan(tmp_path / "config.yaml", [])
     monkeypatch.setattr(session, "_current", session.Session(plan, plan.settings, supervised=True))
     monkeypatch.setenv("DS_ACCELERATOR", device)
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO3_INIT", "false")
     assert {patch for patch in patches.PATCHES if not patches.applies(patch)} == left_out
 
 

@@ -45,7 +45,7 @@ def test_zero_linear_only_in_eager_code():
 
 
 @pytest.mark.ranks(COMPILED | {"compiled_autograd": True})
-@pytest.mark.parametrize("name", ["layer_norm", "bert"])
+@pytest.mark.parametrize("name", ["layer_norm", pytest.param("bert", marks=pytest.mark.long)])
 def test_compiled_autograd(name, monkeypatch):
     # DeepSpeed would pick Inductor for the backward, whatever the user's backend.
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", None)

@@ -13,6 +13,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 def test_from_two_ranks_to_one_and_to_three(launch, tmp_path):
     first = launch(tmp_path, {}, "resumable.py", "save")
     assert first.status == 0, first.stderr

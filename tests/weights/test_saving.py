@@ -278,6 +278,7 @@ def test_the_memory_guard_counts_the_other_ranks_of_the_node(monkeypatch):
 
 
 @on_two_ranks
+@pytest.mark.long
 @pytest.mark.parametrize("has_base", [True, False])
 def test_export_merges_an_adapter_in_bf16(has_base, tmp_path):
     base = models.llama(2, tie_word_embeddings=True)
