@@ -6,6 +6,7 @@ https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/utils/
 """
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,9 +59,12 @@ def run_postponed(call: BlockCall) -> None:
     call.postponed.clear()
 
 
-@wraps(MODULE, "install_output_capuring_hook", "module", "key", optional=True)
-def outside_the_graph(original: Any, module: Any, key: str, *args: Any, **kwargs: Any) -> None:
-    original(module, key, *args, **kwargs)
-    hooks = module._forward_hooks
-    newest = next(reversed(hooks))
-    hooks[newest] = postponing(hooks[newest], key)
+@wraps(MODULE, "recursively_install_hooks", "parent_module", optional=True)
+def outside_the_graph(original: Any, parent_module: Any, *args: Any, **kwargs: Any) -> None:
+    """It calls itself for each child. The function that adds one hook has had several names."""
+    hooks = parent_module._forward_hooks
+    before = set(hooks)
+    original(parent_module, *args, **kwargs)
+    for number in hooks.keys() - before:
+        key = inspect.getclosurevars(hooks[number]).nonlocals["key"]
+        hooks[number] = postponing(hooks[number], key)

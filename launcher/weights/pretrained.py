@@ -67,7 +67,7 @@ def _weights_of(model: Any) -> Iterator[dict[str, Any]]:
     sharded = {id(weight): weight for weight in state.values() if hasattr(weight, "ds_id")}
     stand_ins = {key: w.new_empty(full_shape(w), device="meta") for key, w in sharded.items()}
     device_map = vars(model).get("hf_device_map")
-    vars(model)["hf_device_map"] = {"": "disk"}
+    vars(model)["hf_device_map"] = {"": "disk", "shards": "cpu"}  # older releases want two places
     _streamed.update(state)
     try:
         with warnings.catch_warnings():
@@ -84,3 +84,15 @@ def fetch_for_its_file(original: Any, model: Any, param_name: str, *args: Any) -
     if param_name in _streamed:
         return one_whole(_streamed[param_name])
     return original(model, param_name, *args)
+
+
+@wraps("transformers.core_model_loading", "revert_weight_conversion", "model", "state_dict")
+def convert_real_weights(original: Any, model: Any, state_dict: dict[str, Any]) -> Any:
+    """Older releases convert all weights before the first file, so those are fetched for it."""
+    converted = original(model, state_dict)
+    stand_ins = {name for name, value in state_dict.items() if name in _streamed and value.is_meta}
+    needed = [name for name in stand_ins if converted.get(name) is not state_dict[name]]
+    if not needed:
+        return converted
+    wholes = with_whole_weights({name: _streamed[name] for name in needed}, "save_pretrained")
+    return original(model, state_dict | wholes)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from scripts.testcluster.hosts import wait_for
 from tests.cluster.probing import PROBE, layout, probes, with_a_driver
 from tests.support import MYLAUNCH
 
@@ -24,8 +25,12 @@ def gpus(site, tmp_path):
 
 
 def batch(site, options, line, status=0):
-    (site.folder / "job.sh").write_text(f"#!/bin/sh\n#SBATCH -o batch.log {options}\n{line}\n")
-    site.run("sbatch", "--wait", "job.sh", status=status)
+    """Not with `sbatch --wait`, which looks only every 32 s."""
+    script = f"#!/bin/sh\n#SBATCH -o batch.log {options}\n{line}\necho $? >ended; mv ended status\n"
+    (site.folder / "job.sh").write_text(script)
+    site.run("sbatch", "job.sh")
+    wait_for((site.folder / "status").exists, "the job to end")
+    assert int((site.folder / "status").read_text()) == status
     return (site.folder / "batch.log").read_text()
 
 
@@ -80,7 +85,7 @@ def test_gpus_that_cannot_be_used(site):
 
 def test_submit_with_gpus_in_all_and_setup_and_no_export(gpus):
     setup = [
-        f"export {name}={shlex.quote(gpus.env[name])}" for name in ("LD_LIBRARY_PATH", "PYTHONPATH")
+        f"export {name}={shlex.quote(gpus.env[name])}" for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
     ]
     sections = {"slurm": {"gpus": 4, "wait": True, "output": "job.out"}, "setup": setup}
     config = gpus.config({"PROBE_V": "a $b"}, {"nproc_per_node": "auto"}, **sections)
