@@ -51,7 +51,7 @@ def run(job: Job) -> None:
     if job.is_command:
         path = filter(None, [CHILD_SITE, os.environ.get("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join(path)
-        os.environ[script.COMMAND_VARIABLE] = job.script
+        os.environ[script.COMMAND_VARIABLE] = str(os.getpid())
         if not script.is_python(job.script):
             sys.exit(subprocess.call([job.script, *arguments]))
     script.run(job.script, arguments, is_module=job.is_module)

@@ -66,5 +66,5 @@ def outside_the_graph(original: Any, parent_module: Any, *args: Any, **kwargs: A
     before = set(hooks)
     original(parent_module, *args, **kwargs)
     for number in hooks.keys() - before:
-        key = inspect.getclosurevars(hooks[number]).nonlocals["key"]
-        hooks[number] = postponing(hooks[number], key)
+        if key := inspect.getclosurevars(hooks[number]).nonlocals.get("key"):
+            hooks[number] = postponing(hooks[number], key)

@@ -9,6 +9,7 @@ import importlib
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -82,12 +83,30 @@ def deepspeed(original: Any, args: Any = None) -> None:
 def in_this_process(original: Any, *args: Any, **options: Any) -> Any:
     """In a child, the training would get no signal, and nobody would see it hang."""
     command = args[0] if args else None
-    if isinstance(command, list | tuple) and command and options.keys() <= {"env", "check"}:
-        words = [os.path.basename(str(command[0])), *map(str, command[1:])]
-        for start, module in COMMANDS.items():
-            if tuple(words[: len(start)]) == start and _is_the_jobs_own():
-                os.environ.update(options.get("env") or {})
-                with patch.object(sys, "argv", words):
-                    importlib.import_module(module).main()
-                return subprocess.CompletedProcess(command, 0)
-    return original(*args, **options)
+    is_plain = isinstance(command, list | tuple) and options.keys() <= {"env", "check"}
+    start = _start_of([str(word) for word in command or ()]) if is_plain else None
+    if start is None or not _is_the_jobs_own():
+        return original(*args, **options)
+    os.environ.update(options.get("env") or {})
+    with patch.object(sys, "argv", [os.path.basename(args[0][0]), *map(str, args[0][1:])]):
+        start()
+    return subprocess.CompletedProcess(args[0], 0)
+
+
+def _start_of(words: list[str]) -> Callable[[], Any] | None:
+    for (program, *rest), module in COMMANDS.items():
+        if words and os.path.basename(words[0]) == program and words[1:][: len(rest)] == rest:
+            return importlib.import_module(module).main
+    # Where it sees one device, TRL starts its script with plain Python, once its ranks have met.
+    has_met = script.COMMAND_VARIABLE in os.environ and torch.distributed.is_initialized()
+    if has_met and words[1:] and words[0] == sys.executable and words[1].endswith(".py"):
+        return lambda: script.run(words[1], words[2:], is_module=False)
+    return None
+
+
+@wraps("torch.distributed.rendezvous", "_create_c10d_store")
+def apart_from_the_parents(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A child that trains would find the addresses that its parent has put in the store."""
+    store = original(*args, **kwargs)
+    is_child = os.environ.get(script.COMMAND_VARIABLE, str(os.getpid())) != str(os.getpid())
+    return torch.distributed.PrefixStore("child", store) if is_child else store

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import Refusal
 
-# Set in a rank that runs an installed command.
+# The process id of a rank that runs an installed command.
 COMMAND_VARIABLE = "MYLAUNCH_COMMAND"
 
 

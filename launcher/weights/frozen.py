@@ -80,15 +80,20 @@ def _own_file(folder: Path) -> Path:
 def _own_tensors(engine: Any) -> dict[str, torch.Tensor]:
     tensors = dict(engine.module.named_buffers())
     for name, weight in engine.module.named_parameters():
-        shard = weight.ds_tensor
-        if shard.final_location != "nvme" and shard.dtype == weight.dtype:
-            tensors[name] = shard.detach()
-        else:
-            ranks.warn(
-                "A checkpoint leaves out a frozen model's weights that are on NVMe or quantized. "
-                "After a resume they are as the script has loaded them."
-            )
+        if (shard := plain_shard(weight)) is not None:
+            tensors[name] = shard
     return tensors
+
+
+def plain_shard(weight: Any) -> torch.Tensor | None:
+    shard = weight.ds_tensor
+    if shard.final_location != "nvme" and shard.dtype == weight.dtype:
+        return shard.detach()
+    ranks.warn(
+        "Frozen weights that are on NVMe or quantized are not restored from a checkpoint. After a "
+        "resume they are as the script has loaded them."
+    )
+    return None
 
 
 def _is_sharded_and_frozen(engine: Any) -> bool:

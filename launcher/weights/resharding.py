@@ -26,7 +26,7 @@ from ..runtime import ranks
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import ENGINE
 from .export import SHARDS, check_files
-from .frozen import own_part
+from .frozen import own_part, plain_shard
 
 # On an engine: the number of ranks that saved the checkpoint that it has converted and loaded.
 SAVED_ON = "_mylaunch_saved_on"
@@ -208,5 +208,5 @@ def _restore_frozen(engine: Any, folder: Path, saved: Any) -> None:
         files = (_model_file(folder, rank) for rank in range(saved["dp_world_size"]))
         fragments = [_load(file)["frozen_param_fragments"] for file in files]
         for name in fragments[0]:
-            part = own_part([each[name] for each in fragments], weights[name])
-            engine._restore_frozen_param_fragment(weights[name], part)
+            if (shard := plain_shard(weights[name])) is not None:
+                shard.copy_(own_part([each[name] for each in fragments], weights[name]))

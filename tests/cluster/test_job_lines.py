@@ -240,21 +240,29 @@ def test_without_a_config_the_script_decides(tmp_path):
 
 COMMAND = """#!{python}
 import subprocess, sys
+import torch
+torch.distributed.init_process_group("gloo")
 if sys.argv[1] == "child":
     sys.exit(subprocess.call([sys.executable, {script!r}]))
-import torch
-subprocess.run(["torchrun", "--nproc_per_node", "8", {script!r}], check=True)
+words = [sys.executable] if sys.argv[1] == "python" else sys.argv[1:]
+subprocess.run([*words, {script!r}], check=True)
 """
 
 
-@pytest.mark.parametrize("way", ["child", "torchrun"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "torchrun --nproc_per_node 8",
+        *(pytest.param(way, marks=pytest.mark.long) for way in ("child", "python")),
+    ],
+)
 def test_an_installed_command_that_trains_in_a_child(way, tmp_path):
     (command := tmp_path / "bin/tuner").parent.mkdir()
     command.write_text(COMMAND.format(python=MYLAUNCH[0], script=str(SCRIPTS / "whole_build.py")))
     command.chmod(0o755)
-    flags = "--num_processes 1 --use_deepspeed --zero_stage 3 --zero3_init_flag false"
+    flags = "--num_processes 2 --use_deepspeed --zero_stage 3 --zero3_init_flag false"
     path = f"{command.parent}{os.pathsep}{os.environ['PATH']}"
-    done = mylaunch(*flags.split(), "tuner", way, cwd=tmp_path, env={"PATH": path})
+    done = mylaunch(*flags.split(), "tuner", *way.split(), cwd=tmp_path, env={"PATH": path})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["False", "True", "1"]
+    assert done.stdout.split() == ["False", "True", "2"] * 2
     assert "ZeRO stage 3" in done.stderr

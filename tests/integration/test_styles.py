@@ -89,7 +89,8 @@ def test_backend_from_the_script(monkeypatch, llama, style):
         ids = torch.stack([models.numbered_row(number) for number in range(ROWS)])
         before = AutoModelForCausalLM.from_pretrained(llama)(input_ids=ids, labels=ids).loss.item()
         evaluation = json.loads(Path("evaluation.json").read_text())
-        assert evaluation["eval_loss"] == pytest.approx(before, rel=1e-4)
+        # transformers 5.6 counts each sample's first label too, which nothing predicts.
+        assert evaluation["eval_loss"] in [pytest.approx(before * n / 6, rel=1e-4) for n in (6, 5)]
         saved = load_file("trainer/model.safetensors")
         torch.testing.assert_close(saved, torch.load("weights-0.pt"))
 

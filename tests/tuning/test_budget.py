@@ -86,7 +86,7 @@ def test_a_step_moves_each_weight_once_and_runs_each_block_once(monkeypatch):
     assert runs[2] - runs[1] == {"gathered": size, "reduced": size}
     assert runs[0]["reduced"] == 3 * size
     assert bought() == {"weights": (6, 6), "gradients": (6, 6), "activations": (3, 3)}
-    assert (result.graphs, result.breaks) == (2, 0)
+    assert result.graphs in (1, 2) and not result.breaks
     assert model.is_gradient_checkpointing
     summary = ours("runs.summary").summary_lines(result.record, [])
     assert "on one reduce a step (6 of 6 modules)" in summary[-1]

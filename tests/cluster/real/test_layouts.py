@@ -85,7 +85,8 @@ def test_gpus_that_cannot_be_used(site):
 
 def test_submit_with_gpus_in_all_and_setup_and_no_export(gpus):
     setup = [
-        f"export {name}={shlex.quote(gpus.env[name])}" for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+        f"export {name}={shlex.quote(gpus.env[name])}"
+        for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
     ]
     sections = {"slurm": {"gpus": 4, "wait": True, "output": "job.out"}, "setup": setup}
     config = gpus.config({"PROBE_V": "a $b"}, {"nproc_per_node": "auto"}, **sections)
