@@ -16,4 +16,4 @@ def available() -> int:
 
 
 def ranks_on_node() -> int:
-    return int(os.environ.get(RANKS_VARIABLE) or os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get(RANKS_VARIABLE) or os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -11,7 +11,7 @@ true values, with no collective, so one rank may do so alone.
 import types
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +43,7 @@ _living: "weakref.WeakSet[Logits]" = weakref.WeakSet()
 
 
 def take(model: Module) -> None:
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head: Any = getattr(model, "get_output_embeddings", lambda: None)()
     if type(head) is not torch.nn.Linear or full_shape(head.weight)[0] < SMALLEST_VOCABULARY:
         return
     if "forward" not in vars(head):
@@ -111,8 +111,9 @@ class Logits(Origin):
         is_plain = all(options[name] is None for name in ("weight", "size_average", "reduce"))
         if not (logits.is_unread and is_plain) or options["label_smoothing"]:
             return None
-        rows = self.inputs[0].shape[:-1].numel()
-        fits = logits.shape == (rows, len(self.inputs[1])) and target.shape == (rows,)
+        hidden, weight, *_ = cast("list[torch.Tensor]", self.inputs)
+        rows = hidden.shape[:-1].numel()
+        fits = logits.shape == (rows, len(weight)) and target.shape == (rows,)
         if not fits or target.dtype != torch.long or options["reduction"] not in ("mean", "sum"):
             return None
         recorder.tuned(TUNED, True)

@@ -96,7 +96,8 @@ class Exchange:
 
     def _ask(self, **request: Any) -> list[torch.Tensor]:
         """Waits for as long as weights keep arriving."""
-        self._answer = answer = Future()
+        answer: Future[list[torch.Tensor]] = Future()
+        self._answer = answer
         self._request(**request)
         transfers, since = self._transfers, running_time.now()
         while not wait([answer], timeout=0.5).done:

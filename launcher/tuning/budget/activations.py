@@ -198,7 +198,7 @@ def _without_checkpoint(block: Module, args: Any) -> Iterator[None]:
 
 def _in_a_training_forward(block: Any) -> Activations | None:
     is_recompute = torch._C._current_graph_task_id() != -1
-    if is_recompute or not torch.is_grad_enabled() or not isinstance(block, Module):
+    if is_recompute or not torch.is_grad_enabled() or not isinstance(block, torch.nn.Module):
         return None
     return _of_block[block]() if block in _of_block else None
 

@@ -55,7 +55,7 @@ def _spender(engine: Any = None) -> Spender | None:
 
 @torch._disable_dynamo
 def _before_forward(model: Module, args: Any, kwargs: dict[str, Any]) -> None:
-    spender, engine = _spender(), _engine and _engine()
+    spender, engine = _spender(), _engine() if _engine else None
     if spender is None or engine is None or torch._C._current_graph_task_id() != -1:
         return
     is_own = model is engine.module

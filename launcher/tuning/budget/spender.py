@@ -133,7 +133,8 @@ class Spender:
         frugal = self.forecast.nearest(batch.sizes)
         is_unknown = frugal is None or batch.forwards.total() > MOST_FORWARDS
         prices = Prices(
-            *(kind.prices if kind else [] for kind in (self.weights, self.gradients)),
+            self.weights.prices if self.weights else [],
+            self.gradients.prices if self.gradients else [],
             self.activations.prices(batch.sizes, frugal) if frugal else [],
         )
         wanted, measure = Purchase(), bool(self.to_measure or self.must_measure or is_unknown)
@@ -216,7 +217,7 @@ class Spender:
             *(len(kind.units) if kind else 0 for kind in kinds),
             len(self.activations.blocks),
         ]
-        limits = [*(kind and kind.limit for kind in kinds), None]
+        limits = [*(kind.limit if kind else None for kind in kinds), None]
         columns = Purchase._fields, self.purchase, offered, prices.of(self.purchase), limits
         spent = [
             Spent(kind=kind, count=count, of=total, bytes=int(size), limit=limit)
