@@ -47,7 +47,7 @@ def take(model: Module) -> None:
     if type(head) is not torch.nn.Linear or full_shape(head.weight)[0] < SMALLEST_VOCABULARY:
         return
     if "forward" not in vars(head):
-        head.forward = types.MethodType(forward, head)  # type: ignore[method-assign]
+        head.forward = types.MethodType(forward, head)
     if model not in _head_of:
         model.register_forward_pre_hook(_note_labels, with_kwargs=True)
     _heads[head], _head_of[model] = State(), weakref.ref(head)
