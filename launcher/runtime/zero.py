@@ -36,6 +36,10 @@ def full_shape(parameter: Any) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def full_bytes(parameter: Any) -> int:
+    return math.prod(full_shape(parameter)) * parameter.element_size()
+
+
 def is_gathered(parameter: Any) -> bool:
     return parameter.ds_status is parameter.ds_status.AVAILABLE
 

@@ -311,3 +311,21 @@ def test_a_batch_that_grows_tenfold_is_measured_before_anything_is_spent(monkeyp
         assert (holds(engine), own.purchase) == (0, (0, 0, 0))
         run(engine, 2, length if RANK else 6)
         assert any(own.purchase) == fits
+
+
+@pytest.mark.ranks(EAGER)
+def test_room_is_left_for_a_gap_as_large_as_the_largest_weight(monkeypatch):
+    model = llama()
+    largest = max(weight.nbytes for weight in model.parameters())
+    engine = engine_for(model, sgd(model), gradient_accumulation_steps=3)
+    own, module = spender(engine), ours("tuning.budget.spender")
+    for name, figure in {"in_use": 0, "footprint": 0, "peak": MIB, "capacity": 2**40}.items():
+        monkeypatch.setattr(own.meter, name, lambda figure=figure: figure)
+    monkeypatch.setattr(module, "LIMIT_SECONDS", 0)
+    monkeypatch.setattr(module, "MARGIN", 0)
+    own.budget = 10 * MIB
+    run(engine, 9)
+    for spare, buys in (largest, False), (2 * largest + MIB, True):
+        own.budget = MIB + spare
+        run(engine, 1)
+        assert any(own.purchase) == buys

@@ -18,7 +18,7 @@ import torch
 
 from ...runs import clock
 from ...runtime.seams import replaces
-from ...runtime.zero import Module, full_shape
+from ...runtime.zero import Module, full_bytes, full_shape
 from .forecast import Measurement, Sizes, growth
 from .meter import Meter
 
@@ -103,8 +103,7 @@ class Activations:
             self.counted[self.kinds[block]] = saved, sizes
         if len(self._marks) >= 4:
             spans = [clock.between(*pair) for pair in itertools.pairwise(self._marks)]
-            weights = self.blocks[0].parameters()
-            size = sum(torch.Size(full_shape(w)).numel() * w.element_size() for w in weights)
+            size = sum(map(full_bytes, self.blocks[0].parameters()))
             self.forward_seconds = statistics.median(spans[::2])
             self.transfer = statistics.median(spans[1::2]) / size
         self.begin(measuring=False)

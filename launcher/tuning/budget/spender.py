@@ -12,7 +12,7 @@ from ... import console
 from ...runs import clock, compiles, recorder
 from ...runs.records import Budget, Spent
 from ...runtime import ranks
-from ...runtime.zero import Module
+from ...runtime.zero import Module, full_bytes
 from .. import head
 from . import weights
 from .activations import Activations
@@ -53,6 +53,8 @@ class Spender:
         self.meter = HostMeter() if ranks.on_cpu() else GpuMeter()
         self.micro_batches = engine.gradient_accumulation_steps()
         self.activations = Activations(kinds, self.meter)
+        # Freed memory lies in pieces, so in time the largest tensor finds none that it fits in.
+        self.largest = max(map(full_bytes, engine.module.parameters()), default=0)
         self.weights = self.gradients = None
         # Below stage 3 a recompute changes no collective, so each rank chooses for itself.
         self.votes = engine.zero_optimization_partition_weights() and ranks.world_size() > 1
@@ -140,7 +142,7 @@ class Spender:
         wanted, measure = Purchase(), bool(self.to_measure or self.must_measure or is_unknown)
         if frugal and self.has_stepped and not measure:
             need = batch.base + frugal.need(batch.sizes)
-            room = self.limit * (1 - MARGIN) - self._overrun - need
+            room = self.limit * (1 - MARGIN) - self._overrun - self.largest - need
             room -= head.reserve() * max(growth(batch.sizes, frugal.sizes), 1)
             wanted = choose(room / (1 + OVERHEAD), prices, self._order)
             # The bound for a larger batch is far too high. Unless all fits, find out the truth.

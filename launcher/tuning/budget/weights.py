@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...runtime.seams import wraps
-from ...runtime.zero import COORDINATOR, Module, is_gathered, max_live_parameters
+from ...runtime.zero import COORDINATOR, Module, full_bytes, is_gathered, max_live_parameters
 
 CLASS = "PartitionedParameterCoordinator"
 MOST_LIVE = f"_{CLASS}__max_n_available_params"
@@ -34,7 +34,7 @@ def elements(unit: Unit) -> int:
 
 
 def size(unit: Unit) -> int:
-    return sum(weight.ds_numel * weight.element_size() for weight in unit)
+    return sum(map(full_bytes, unit))
 
 
 class Weights:
