@@ -44,7 +44,8 @@ HAS_CHILDREN = """
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_ranks_get_a_stop_signal_and_time_to_save(start, number):
-    job = start(SAVES, max_restarts=2)
+    # The tests themselves may run under nohup, which the job would inherit and honour.
+    job = start(SAVES, prefix=["env", "--default-signal=HUP"], max_restarts=2)
     job.until_marked("ready-0", "ready-1")
     job.process.send_signal(number)
     job.ends_with(128 + number)
