@@ -34,6 +34,7 @@ ReturnToService=2
 GresTypes=gpu
 NodeName=node[0-1] CPUs=8 Gres=gpu:{gpus}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
+PartitionName=cancels Nodes=ALL PriorityTier=1 GraceTime=60 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
@@ -68,6 +69,10 @@ def _configure_slurm(folder: Path) -> None:
     if newer_slurm.PROGRAMS in Path(shutil.which("slurmd") or "").parents:
         text += f"PluginDir={newer_slurm.plugins()}\n"
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        # A job with --export=NONE gets a login's PATH, which has only the system's programs.
+        for program in newer_slurm.PROGRAMS.iterdir():
+            if older := shutil.which(program.name, path="/usr/bin"):
+                run("mount", "--bind", program, older)
     (folder / "slurm.conf").write_text(text)
     # Slurm only counts these devices, and names them in CUDA_VISIBLE_DEVICES.
     for number in range(GPUS):

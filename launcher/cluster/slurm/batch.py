@@ -5,9 +5,7 @@ Queued scripts name this module, so it must keep its path.
 
 import json
 import os
-import re
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 from typing import Any
@@ -17,7 +15,7 @@ from ...config.settings import flatten
 from ...console import hold, say
 from ...errors import MylaunchError, Refusal
 from ..node import entry_point
-from . import step
+from . import requeue, step
 from .allocation import current
 from .script import ENV_VARIABLE, FORMAT
 
@@ -44,7 +42,11 @@ def main() -> int:
     # Also on one node: Slurm warns a job's steps of pre-emption, and not its batch script.
     status = step.run_step(job, slurm, received=received)
     warned = signal.SIGUSR1 in received or status == TOLD_TO_SAVE
-    if not allowed or not (warned or (status and _is_preempted())):
+    preempted = bool(allowed and (warned or status) and requeue.is_preempted())
+    if not allowed or not (warned or preempted):
+        return status
+    if preempted and used < allowed and requeue.is_automatic():
+        say(f"job {slurm.job_id} was pre-empted, and Slurm requeues it ({used + 1} of {allowed})")
         return status
     if not status:
         say(f"not requeued: the script has finished. Exit {TOLD_TO_SAVE} asks for a requeue.")
@@ -55,8 +57,8 @@ def main() -> int:
     say(f"requeueing job {slurm.job_id} ({used + 1} of {allowed})")
     # Slurm answers by stopping this very job.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if (answer := _scontrol("requeue", _own_id())).returncode:
-        say(f"the requeue failed: {answer.stdout.strip()}")
+    if (why := requeue.ask()) is not None:
+        say(f"the requeue failed: {why}")
     return status
 
 
@@ -77,25 +79,3 @@ def thaw(frozen: dict[str, Any]) -> Job:
             "with mylaunch submit. For launch.env, you can also export them before sbatch."
         )
     return job.with_values({label: values[label] for label in frozen["hidden"]})
-
-
-def _own_id() -> str:
-    """One task of an array has the array's own number, which would mean all of them."""
-    array, task = (os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))
-    return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
-
-
-def _is_preempted() -> bool:
-    """Pre-emption and scancel both send SIGTERM. Only the first leaves the job running."""
-    state = _scontrol("show", "job", _own_id()).stdout
-    return "JobState=RUNNING" in state and bool(re.search(r"\bPreemptTime=[0-9]", state))
-
-
-def _scontrol(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = ["scontrol", *arguments]
-    try:
-        return subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(command, 1, str(error))

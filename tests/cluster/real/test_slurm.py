@@ -102,11 +102,15 @@ def test_a_job_saves_before_its_time_limit_resumes_and_is_requeued_only_so_often
     site.assert_nothing_is_left()
 
 
-def test_a_preempted_job_saves_and_comes_back(site):
-    job = Queued(site, *site.config({"WAIT": "1"}, {"nnodes": 2, "max_requeues": 1}), PROBE)
+@pytest.mark.parametrize(
+    ("partition", "ends"), [("main", ["COMPLETED"]), ("cancels", ["COMPLETED", "PREEMPTED"])]
+)
+def test_a_preempted_job_saves_and_comes_back_once(site, partition, ends):
+    launch = {"nnodes": 2, "max_requeues": 2}
+    job = Queued(site, *site.config({"WAIT": "1"}, launch, slurm={"partition": partition}), PROBE)
     job.wait_for("probe {", 2)
     site.run("srun", "--partition=urgent", "--exclusive", "-N2", "touch", "go")
-    assert job.wait() == "COMPLETED"
+    assert job.wait() in ends
     assert job.output.count("saved after SIGTERM") == 2
     assert len(probes(job.output)) == 4
 
