@@ -72,7 +72,8 @@ def _advice(split: dict[str, Any], slowest: Record) -> list[str]:
 
 def as_lines(split: dict[str, Any]) -> list[str]:
     total = sum(split["seconds"].values())
-    lines = [f"a step takes {total:.3g} s (medians of {split['steps']} steps, mean of the ranks):"]
+    basis = "one step" if split["steps"] == 1 else f"medians of {split['steps']} steps"
+    lines = [f"a step takes {total:.3g} s ({basis}, mean of the ranks):"]
     lines += [f"  {s / total:4.0%}  {PARTS[part]}" for part, s in split["seconds"].items()]
     lines.append(
         f"slowest: rank {split['slowest_rank']}, busy for "
