@@ -47,10 +47,11 @@ test-download: $(INSTALLED)
 	$(BIN)/python -m pytest -m download $(PYTEST)
 
 test-long: $(INSTALLED)
-	$(BIN)/python -m pytest -m long $(PYTEST)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m long $(PYTEST)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt \
+		PYTEST="-m 'not cluster and not download and not gpu' $(PYTEST)"
 
 gpu-bundle: $(INSTALLED)
 	$(BIN)/python -m scripts.gpu.bundle $(FOR)

@@ -26,6 +26,7 @@ def test_its_place(tmp_path, monkeypatch, text, overrides, variable, expected):
     assert str(folder_for(load_plan(tmp_path / "config.yaml", overrides))) == expected
 
 
+@pytest.mark.long
 def test_another_node_starts_warm_and_survives_damage(tmp_path):
     lasting = tmp_path / "home"
 

@@ -70,7 +70,9 @@ def check(folder, llama, block):
     assert update_error(llama, found, plain.state_dict()) < 1e-3
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "style", [STYLES[0], *(pytest.param(style, marks=pytest.mark.long) for style in STYLES[1:])]
+)
 def test_inductor_from_the_config(launch, tmp_path, llama, style):
     config = {"dynamo": {"backend": "inductor"}, "deepspeed": DEEPSPEED}
     job = launch(tmp_path, config, "styles.py", style, llama)
@@ -102,6 +104,7 @@ def test_compile_off(monkeypatch, llama, style):
     check(Path(), llama, OFF)
 
 
+@pytest.mark.long
 def test_trl(launch, tmp_path, llama):
     config = {"dynamo": {"backend": "aot_eager"}, "deepspeed": {"zero_optimization": RELEASING}}
     job = launch(tmp_path, config, "sft.py", llama, "ours", 2)

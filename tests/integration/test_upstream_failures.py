@@ -44,8 +44,9 @@ def test_zero_linear_only_in_eager_code():
     assert "autograd_function" not in graphs[0]
 
 
+@pytest.mark.long
 @pytest.mark.ranks(COMPILED | {"compiled_autograd": True})
-@pytest.mark.parametrize("name", ["layer_norm", pytest.param("bert", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["layer_norm", "bert"])
 def test_compiled_autograd(name, monkeypatch):
     # DeepSpeed would pick Inductor for the backward, whatever the user's backend.
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", None)

@@ -10,6 +10,7 @@ from launcher.supervision.diagnosis import RankEnd, explain_failure
 from tests.jobs import RELEASING
 
 
+@pytest.mark.long
 def test_a_skipped_tower_is_named_with_a_setting_that_trains(launch, tmp_path):
     config = {"deepspeed": {"zero_optimization": RELEASING}}
     job = launch(tmp_path, config, "uneven.py", "skip")

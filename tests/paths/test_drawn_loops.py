@@ -11,6 +11,7 @@ from harness import RANK, parity, start_anew
 SEEDS = [*range(int(os.getenv("DRAWS", 40))), 135]
 
 
+@pytest.mark.long
 @pytest.mark.ranks
 def test_drawn_loops():
     for seed in SEEDS:

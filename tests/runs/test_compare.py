@@ -9,7 +9,7 @@ from tests.jobs import INDUCTOR, SCRIPTS
 from tests.support import ROOT, mylaunch
 
 # One worker runs them all, so that the comparison is made once.
-pytestmark = pytest.mark.xdist_group("compare")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("compare")]
 
 
 @pytest.fixture(scope="module")

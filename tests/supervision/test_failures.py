@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from launcher.runs.cause import exit_status
 from tests.support import MYLAUNCH
 
@@ -105,6 +107,7 @@ def test_a_refusal_is_shown_once_and_not_retried_and_a_run_directory_can_be_reus
     assert not [f for f in job.run_dir.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
 
 
+@pytest.mark.long
 def test_a_group_forms_again_ten_times_out_of_ten(start):
     job = start(
         """

@@ -2,7 +2,10 @@
 
 import time
 
+import pytest
 
+
+@pytest.mark.long
 def test_the_rank_that_differs_is_shown(start):
     job = start(
         """
@@ -46,6 +49,7 @@ def test_the_rank_that_differs_is_shown(start):
     assert "in gather" in job.log(0, 1)
 
 
+@pytest.mark.long
 def test_compiling_building_and_long_work_of_all_ranks_are_not_hangs(start):
     job = start(
         """

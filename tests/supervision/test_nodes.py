@@ -25,6 +25,7 @@ def node(start):
     return node
 
 
+@pytest.mark.long
 def test_ranks_are_fixed_and_node_0_explains_a_failure_and_a_hang_elsewhere(node):
     script = """
         import torch.distributed as dist
@@ -102,6 +103,7 @@ def test_a_node_that_never_comes_is_named(node):
     assert f"node 0 (127.0.0.1:{node.port}: Connection refused) did not join" in alone.stderr
 
 
+@pytest.mark.long
 def test_a_killed_node_is_replaced_and_a_silent_one_ends_the_job(node):
     options = {"max_restarts": 2, "timeout": 5, "run_dir": "shared"}
     jobs = [node(rank, **options) for rank in (0, 1)]

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 TRAINING = """
 import json, psutil, torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
@@ -47,6 +49,7 @@ def losses(job):
     return {(number, step): loss for number, step, loss in rows}
 
 
+@pytest.mark.long
 def test_a_restart_and_a_requeue_resume(start):
     def run(job_id, requeues, **launch):
         # Set for the ranks alone, or the launcher would look for an allocation.

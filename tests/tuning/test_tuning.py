@@ -23,6 +23,7 @@ def wide_llama():
     return models.hf.LlamaForCausalLM(models.hf.LlamaConfig(**options))
 
 
+@pytest.mark.long
 @pytest.mark.ranks(INDUCTOR)
 def test_a_large_vocabulary_gets_a_compiled_loss():
     def loss(model, batch):
@@ -37,6 +38,7 @@ def test_a_large_vocabulary_gets_a_compiled_loss():
     assert ("compiled loss" in result.record.tuning) == CHECKS_LABELS
 
 
+@pytest.mark.long
 @pytest.mark.ranks(INDUCTOR, count=1)
 def test_wrong_labels_are_still_an_error():
     model, ids = wide_llama(), tokens(0)["input_ids"]
