@@ -17,7 +17,7 @@ from tests.support import ROOT
 
 IN_A_RANK = "MYLAUNCH_JOB" in os.environ
 REPORTS = "reports-{}.json"
-BATCH_SECONDS = 900
+BATCH_SECONDS = 1500  # with the long tests, the batch of two ranks can take 15 minutes
 _jobs, _reports = {}, {}
 
 
