@@ -9,8 +9,11 @@ class MylaunchError(Exception):
     exit_status = 1
 
 
-class Refusal(MylaunchError):
-    """A command, config or call that we will not run. It is never retried."""
+class Refusal(MylaunchError, ValueError):
+    """A command, config or call that we will not run. It is never retried.
+
+    The libraries raise a ValueError for what they will not run, and scripts catch that.
+    """
 
     exit_status = 2
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from ..config.batches import why_not_data_parallel
 from ..config.plan import Plan
 from ..integration.checks import check, quiet
 from ..integration.resolve import Resolved, resolve
@@ -51,4 +52,6 @@ def resolve_plan(plan: Plan, *, device: str | None = None) -> tuple[Resolved, li
 def resolve_for(plan: Plan, ranks: int | None, device: str | None) -> tuple[Resolved, list[str]]:
     with clean_stdout():
         settings, warnings = check(plan.settings, world_size=ranks, device=device)
+        if problem := why_not_data_parallel(settings, ranks):
+            warnings.append(f"{problem} As it is, it fits only a pipeline or a script's own mpu.")
         return resolve(settings), warnings

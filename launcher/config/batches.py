@@ -2,7 +2,7 @@
 
 import math
 
-from .findings import Findings
+from .findings import Findings, about
 from .settings import Key, Setting, Settings, dotted, explicit
 
 TOTAL = ("deepspeed", "train_batch_size")
@@ -27,32 +27,47 @@ def implied_accumulation(settings: Settings, world_size: int) -> Settings:
 
 
 def check_batches(settings: Settings, world_size: int | None, findings: Findings) -> None:
-    sizes: dict[Key, int] = {}
+    """Refuse the sizes that fit no job: a script may make a pipeline, or pass an `mpu`."""
     for key in (TOTAL, MICRO, ACCUMULATION):
         setting = settings.get(key)
-        if setting and type(setting.value) is int and setting.value > 0:
-            sizes[key] = setting.value
-        elif setting and setting.explicit:
+        if setting and setting.explicit and not _size(setting):
             findings.refuse(key, setting, "expected a whole number from 1, or auto.")
     ranks = _data_parallel_ranks(settings, world_size, findings)
-    total = sizes.pop(TOTAL, None)
-    product = math.prod(sizes.values()) * (ranks or 1)
-    complete = len(sizes) == 2 and ranks is not None
-    tensor = _group_size(settings, TENSOR_GROUP) if ranks else 1
-    products = {product, product // tensor}
-    if total and tensor > 1:
+    if _size(settings.get(TOTAL)) and ranks and (tensor := _group_size(settings, TENSOR_GROUP)) > 1:
         findings.warn(
             TOTAL,
             settings[TOTAL],
             f"the {tensor} ranks of a tensor-parallel group share their samples, but DeepSpeed "
             "counts each of them here, unless the script passes it an mpu.",
         )
-    if total is None or any(total == p if complete else total % p == 0 for p in products):
-        return
+    fewer = [count for count in range(1, ranks or 0) if ranks and ranks % count == 0]
+    if all(_misfit(settings, count, world_size) for count in fewer):
+        findings.problems += filter(None, [_misfit(settings, ranks, world_size)])
+
+
+def why_not_data_parallel(settings: Settings, world_size: int | None) -> str | None:
+    """What is wrong with the sizes where only the config says which ranks share a batch."""
+    ranks = _data_parallel_ranks(settings, world_size, Findings())
+    tensor = _group_size(settings, TENSOR_GROUP)
+    if ranks and tensor > 1 and not _misfit(settings, ranks // tensor, world_size):
+        return None
+    return _misfit(settings, ranks, world_size)
+
+
+def _size(setting: Setting | None) -> int | None:
+    return setting.value if setting and type(setting.value) is int and setting.value > 0 else None
+
+
+def _misfit(settings: Settings, ranks: int | None, world_size: int | None) -> str | None:
+    sizes = {key: size for key in (MICRO, ACCUMULATION) if (size := _size(settings.get(key)))}
+    total, product = _size(settings.get(TOTAL)), math.prod(sizes.values()) * (ranks or 1)
+    complete = len(sizes) == 2 and ranks is not None
+    if total is None or (total == product if complete else total % product == 0):
+        return None
     factors = [f"{key[-1]} {settings[key]}" for key in sizes]
     if ranks:
         factors.append(f"{ranks} {'' if ranks == world_size else 'data-parallel '}ranks")
-    findings.refuse(
+    return about(
         TOTAL,
         settings[TOTAL],
         f"{'is not' if complete else 'is not a multiple of'} {' x '.join(factors)}. "

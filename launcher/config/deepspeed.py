@@ -80,8 +80,8 @@ def clean(settings: Settings, findings: Findings) -> Settings:
             findings.refuse(key, setting, f"this is not DeepSpeed's key, but ours: {place}.")
         elif isinstance(setting.value, str) and _PLACEHOLDER.fullmatch(setting.value):
             findings.refuse(key, setting, "this is an unfilled template. Fill in the value.")
-        # An empty section is as good as none, except that it turns on a ZeRO feature.
-        elif not isinstance(setting.value, dict) or key[1:-1] == ("zero_optimization",):
+        # At the top an empty section is as good as none. Further in, DeepSpeed may need it.
+        elif not isinstance(setting.value, dict) or len(key) > 2:
             current, value = _current_form(key, _value(key, setting))
             typed = as_text(setting)
             is_a_reading = (
@@ -168,11 +168,13 @@ def _turned_off(
     return {BACKEND: replace(request, value="no", source=f"{request.source}, compile.enabled")}
 
 
-def _empty_sections(config: Mapping[str, Any], source: str) -> Settings:
-    zero = config.get("zero_optimization")
-    entries = zero.items() if isinstance(zero, Mapping) else ()
-    empty = [name for name, value in entries if isinstance(value, Mapping) and not value]
-    return {("zero_optimization", name): Setting({}, source) for name in empty}
+def _empty_sections(section: Mapping[str, Any], source: str, prefix: Key = ()) -> Settings:
+    found: Settings = {}
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            key = (*prefix, str(name))
+            found |= _empty_sections(value, source, key) if value else {key: Setting({}, source)}
+    return found
 
 
 def _inline_text(config: str) -> str | None:

@@ -42,13 +42,13 @@ class Findings:
         except Refusal as refusal:
             self.problems += refusal.problems
 
-    def raise_problems(self) -> None:
+    def raise_problems(self, refusal: type[Refusal] = Refusal) -> None:
         conflicts = [message for rivals in self.conflicts.values() for _, message in rivals]
         problems = sorted(dict.fromkeys([*self.problems, *conflicts]), key=_place)
         if len(problems) > MAX_PROBLEMS:
             problems[MAX_PROBLEMS:] = [f"Stopped after {MAX_PROBLEMS} mistakes."]
         if problems:
-            raise Refusal(*problems)
+            raise refusal(*problems)
 
 
 def about(key: Key, setting: Setting, advice: str) -> str:

@@ -154,6 +154,9 @@ class Launch(Section):
         0, description="How often Slurm requeues the job at its time limit or on pre-emption."
     )
     timeout: Seconds = Field(1800, description="Seconds that ranks wait for one that does no work.")
+    hard_timeout: Seconds = Field(
+        14400, description="Seconds that ranks wait for one that seems to work, as on a stuck GPU."
+    )
     join_timeout: Seconds = Field(
         600, description="Seconds that nodes wait for one another at the start."
     )

@@ -52,6 +52,9 @@ class Gradient(torch.Tensor):
     def has_values(self) -> bool:
         return self.window == self.store.window and self.store.phase is Phase.COMPLETE
 
+    def record_stream(self, stream: Any) -> None:
+        """ZeRO-3's `zero_grad` calls it, on a CPU without a stream. There is no memory to keep."""
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _values(self).__reduce_ex__(protocol)
 

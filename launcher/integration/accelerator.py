@@ -101,7 +101,9 @@ def _refresh(config: dict[str, Any], typed: Settings) -> dict[str, Any]:
     current = session.current()
     current.resolve(typed)  # first, so that a conflict with the file names the file's line
     own = current.read_config(config, "the DeepSpeedPlugin")
-    config.update(current.resolve(session.merged(own, typed)).deepspeed)
+    resolved = current.resolve(session.merged(own, typed))
+    session.require_data_parallel(resolved)
+    config.update(resolved.deepspeed)
     return config
 
 

@@ -27,6 +27,7 @@ def activate(plan: Plan, *, supervised: bool = False) -> None:
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning
     )
+    ranks.hard_timeout = max(plan.config.launch.hard_timeout, plan.config.launch.timeout)
     cache.choose_folder(plan)
     session.start(plan, supervised=supervised)
     patches.install()
@@ -63,7 +64,7 @@ def finish(
     from . import steps
 
     if success:
-        check.settle()
+        check.script_has_ended()
         steps.script_has_ended()
     cache.keep()
     if recorder.record.engine_block:

@@ -10,13 +10,14 @@ from typing import Any
 
 from ..optimizers import files
 from ..runtime.seams import bind, wraps
-from ..runtime.zero import ENGINE
+from ..runtime.zero import ENGINE, outside_inference_mode
 from ..sharding import check
 from ..weights import checkpoints, frozen, resharding, saving
 from . import steps
 
 
 @wraps(ENGINE, "DeepSpeedEngine.save_checkpoint", "save_dir", "tag", "save_latest")
+@outside_inference_mode()
 def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, engine, *args, **kwargs).arguments
 
@@ -44,6 +45,7 @@ def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
 
 
 @wraps(ENGINE, "DeepSpeedEngine.load_checkpoint", "load_dir", "tag")
+@outside_inference_mode()
 def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, engine, *args, **kwargs).arguments
     if frozen.is_sharded_and_frozen(engine):
@@ -75,6 +77,7 @@ def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
 
 
 @wraps(ENGINE, "DeepSpeedEngine._zero3_consolidated_16bit_state_dict", "exclude_frozen_parameters")
+@outside_inference_mode()
 def whole_state_dict(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     def on_all_ranks() -> Any:
         steps.memory().give_back()

@@ -63,7 +63,7 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.tuned("weights gathered by block", True)
     frozen = unfreezing.frozen_in(given.get("optimizer"))
 
-    is_parallel = bool(given.get("mpu") or given.get("mesh_param"))
+    is_parallel = _has_its_own_groups(given)
     choice = OptimizerChoice(config, why_unknown(config, model, is_parallel=is_parallel))
     given["optimizer"] = choice.for_deepspeed(given.get("optimizer"))
 
@@ -81,6 +81,14 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
         )
     session.current().watcher.engine_built(step_of(engine))
     return result
+
+
+def _has_its_own_groups(given: dict[str, Any]) -> bool:
+    """Whether the script says which ranks share a batch."""
+    from deepspeed.pipe import PipelineModule
+
+    is_a_pipeline = isinstance(given["model"], PipelineModule)
+    return is_a_pipeline or bool(given.get("mpu") or given.get("mesh_param"))
 
 
 def _take_own_config(given: dict[str, Any]) -> Any:
@@ -115,7 +123,9 @@ def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any
     """The resolved config, with what follows from the model and with no `auto` left."""
     config, given, tuning = resolved.deepspeed, call.arguments, session.tuning()
     model, optimizer = given["model"], given.get("optimizer")
-    if resolved.accumulation_is_implied and (given.get("mpu") or given.get("mesh_param")):
+    if not _has_its_own_groups(given):
+        session.require_data_parallel(resolved)
+    elif resolved.accumulation_is_implied:
         del config["gradient_accumulation_steps"]  # DeepSpeed derives it from those groups
     if optimizer is None:
         _leave_out_training(config, model)
@@ -129,15 +139,6 @@ def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any
             fuse(each, config)
     if "optimizer.params.lr" in autos.fill(config) and optimizer is None:
         ranks.warn("deepspeed.optimizer.params.lr is auto and nothing sets it, so it is 0.001.")
-    trains = optimizer is not None or "optimizer" in config
-    if (
-        trains
-        and config.get("fp16", {}).get("enabled")
-        and not config["zero_optimization"]["stage"]
-    ):
-        # The step would divide by a scale that the backward has not applied.
-        config["fp16"]["loss_scale"] = 1
-        ranks.tell("At ZeRO stage 0 DeepSpeed cannot scale an fp16 loss. Stage 1 does.")
     return config
 
 

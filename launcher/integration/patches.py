@@ -77,6 +77,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "weights.loading": [],
     "weights.own_part": [],
     "weights.progress": [],
+    "weights.model_only": [],
     "weights.feed": [],
     "integration.plugins": [],
     "integration.accelerator": [],

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.batches import SEQUENCE_GROUP, implied_accumulation
+from ..config.batches import SEQUENCE_GROUP, implied_accumulation, why_not_data_parallel
 from ..config.deepspeed import script_settings
 from ..config.plan import Plan
 from ..config.schema import Tuning
@@ -169,6 +169,12 @@ def checked(settings: Settings) -> Settings:
     for warning in warnings:
         ranks.warn(warning)
     return settings
+
+
+def require_data_parallel(resolved: Resolved) -> None:
+    """Once it is known that the script has no groups of its own that share a batch."""
+    if problem := why_not_data_parallel(resolved.settings, ranks.world_size()):
+        raise Refusal(problem)
 
 
 def merged(base: Settings, incoming: Settings) -> Settings:

@@ -33,7 +33,9 @@ def forward(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @wraps(ENGINE, "DeepSpeedEngine.backward", "loss")
 def backward(original: Any, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    by_engine = partial(original, engine, loss, *args, **kwargs)
+    def by_engine(scaled: Any) -> Any:
+        return original(engine, scaled, *args, **kwargs)
+
     return step_of(engine).backward(by_engine, loss, is_a_mean=kwargs.get("scale_wrt_gas", True))
 
 

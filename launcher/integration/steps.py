@@ -1,6 +1,7 @@
 """The owner of an engine's step: its forward, backward and update, with each feature's part."""
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from ..config.schema import size_in_bytes
 from ..config.settings import AUTO
 from ..errors import Refusal
 from ..gradients.clipping import Clipping
+from ..gradients.loss_scale import LossScale
 from ..gradients.store import Gradients, Phase
 from ..optimizers.composite import Member
 from ..optimizers.probe import Kind
@@ -56,6 +58,7 @@ class Step:
         self.gradients: Gradients | None = None
         self.clipping: Clipping | None = None
         self.optimizers: Update | None = None
+        self._loss_scale: LossScale | None = None
         self.why_deepspeeds: str | None = None
         # Only under accelerate.
         self.timing: Timing | None = None
@@ -138,6 +141,7 @@ class Step:
         engine, self.why_deepspeeds = self.engine, why_deepspeeds
         scheduled = (engine.scheduler_params() or {}).get("total_num_steps")
         self.pace = Pace(session.current().planned_steps or scheduled)
+        self._loss_scale = LossScale.of(engine)
         if why_deepspeeds:
             return
         if layout := layout_of(engine):
@@ -206,7 +210,7 @@ class Step:
         if self.offer and self.offer.is_frozen:
             self.offer.weights.limit_prefetch()
 
-    def backward(self, by_engine: Callable[[], Any], loss: Any, *, is_a_mean: bool) -> Any:
+    def backward(self, by_engine: Callable[[Any], Any], loss: Any, *, is_a_mean: bool) -> Any:
         """`is_a_mean` if the step's loss is the mean of its micro-batches', and not their sum."""
         if torch._C._current_graph_task_id() != -1 and self.engine._running_engine_backward:
             raise Refusal(
@@ -221,7 +225,14 @@ class Step:
             if self._left_out:
                 self._left_out.refuse_new_weights()
             self.before_backward()
-            return by_engine()
+            if self.model and self.model.check and self._ends_with_a_reduce():
+                self.model.check.note_backward()
+            return by_engine(self._loss_scale.scaled(loss) if self._loss_scale else loss)
+
+    def _ends_with_a_reduce(self) -> bool:
+        engine = self.engine
+        are_reduced = engine.enable_backward_allreduce and not engine.inside_no_sync_ctxt
+        return are_reduced and engine.is_gradient_accumulation_boundary()
 
     def backward_reaches_an_output(self, by_engine: Callable[[], None]) -> None:
         """DeepSpeed counts a backward for each forward in it, and counts only one back down.
@@ -237,20 +248,22 @@ class Step:
         self.watcher.backward_begins()
         if self.gradients:
             self.gradients.before_backward()
+        if self._loss_scale:
+            self._loss_scale.put_back()
 
     def after_backward(self) -> None:
         """After a step's last backward the gradients are the script's to read, edit and clip."""
-        engine = self.engine
         if self.model:
             self.model.backward_ended()
         if self.budget:
             self.budget.after_backward()
         if self.timing:
             self.timing.saw_backward()
-        are_reduced = engine.enable_backward_allreduce and not engine.inside_no_sync_ctxt
-        if self.gradients and are_reduced and engine.is_gradient_accumulation_boundary():
+        if self.gradients and self._ends_with_a_reduce():
             with torch.no_grad():
                 self.gradients.complete()
+        if self._loss_scale and self.clipping and self._ends_with_a_reduce():
+            self._loss_scale.show()
         clock.switch(clock.DATA)
 
     def update(self, by_engine: Callable[[], None]) -> None:
@@ -260,6 +273,8 @@ class Step:
         with self._changing_weights():
             if self.model and engine.zero_optimization() and ranks.world_size() > 1:
                 self._added.refuse(engine)
+            if self._loss_scale:
+                self._loss_scale.put_back()
             if gradients and gradients.phase is Phase.ACCUMULATING:
                 gradients.complete()
             if self.model and self.model.check:
@@ -309,7 +324,7 @@ class Step:
 
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:
-        with clock.phase(clock.OPTIMIZER), guard.lifted():
+        with clock.phase(clock.OPTIMIZER), guard.lifted(), zero.outside_inference_mode():
             self.take_in_writes()
             memory().end_run()
             if self.budget:
@@ -397,5 +412,7 @@ def script_has_ended() -> None:
 
 def make_room_for_a_model() -> None:
     memory().give_back()
+    if zero.engines():
+        gc.collect()  # an engine that the script has dropped is a part of cycles
     if budget := _budget():
         budget.measure_anew()

@@ -17,7 +17,7 @@ from ..runtime.callers import in_script
 from ..runtime.seams import wraps
 from ..weights import preemption
 from . import engine, replaced, session
-from .resolve import ENABLED, PRECISION, auto_cast
+from .resolve import ENABLED, PRECISION, Resolved, auto_cast
 from .typed_arguments import take_typed
 
 TRAINER = "transformers.trainer"
@@ -48,7 +48,8 @@ def with_resolved_config(original: Any, arguments: Any) -> None:
     current.request(_compile_request(typed))
     current.read_parallelism(typed.get("parallelism_config"), "TrainingArguments")
     own = current.read_config(arguments.deepspeed or None, "TrainingArguments(deepspeed=)")
-    known = current.resolve(own).settings
+    without_arguments = current.resolve(own)
+    known = without_arguments.settings
     for name, key in KEYS_OF_ARGUMENTS.items():
         # The Trainer builds the optimizer itself, unless the config has one.
         if name in typed and (key[:3] != ADAM or any(k[:2] == ADAM[:2] for k in known)):
@@ -57,23 +58,29 @@ def with_resolved_config(original: Any, arguments: Any) -> None:
     if arguments.fp16:
         own |= auto_cast(known, in_script("TrainingArguments(fp16=)"))
     resolved = current.resolve(own)
+    session.require_data_parallel(resolved)
     _follow(arguments, resolved.settings, typed)
     if arguments.torch_compile or "torch_compile_backend" in typed:
         arguments.torch_compile_backend = resolved.block["backend"]
     if ranks.device_type() == "cpu":
         arguments.use_cpu = True
 
-    config = resolved.deepspeed
-    for dtype in ("bf16", "fp16"):
-        config.setdefault(dtype, {}).setdefault("enabled", "auto")
-    as_typed, arguments.deepspeed = arguments.deepspeed, config
+    as_typed, arguments.deepspeed = arguments.deepspeed, _for_the_trainer(resolved)
     try:
         original(arguments)
     finally:
-        arguments.deepspeed = as_typed or arguments.deepspeed
+        # A search fills this config again for each trial, with that trial's arguments.
+        arguments.deepspeed = as_typed or _for_the_trainer(without_arguments)
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     if explicit(resolved.settings, PRECISION):
         arguments.mixed_precision = resolved.settings[PRECISION].value
+
+
+def _for_the_trainer(resolved: Resolved) -> dict[str, Any]:
+    config = resolved.deepspeed
+    for dtype in ("bf16", "fp16"):
+        config.setdefault(dtype, {}).setdefault("enabled", "auto")
+    return config
 
 
 def _compile_request(typed: dict[str, Any]) -> Settings:
@@ -145,7 +152,7 @@ def with_a_new_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) ->
     if config is not None and trainer.deepspeed is not None:
         accelerator = trainer.accelerator
         engine.retire(trainer.deepspeed)
-        accelerator._models.remove(trainer.deepspeed)
+        accelerator._models = [m for m in accelerator._models if m is not trainer.deepspeed]
         accelerator.deepspeed_engine_wrapped = trainer.deepspeed = None
         trainer.model_wrapped = trainer.model
         live = accelerator.state.deepspeed_plugin.hf_ds_config.config

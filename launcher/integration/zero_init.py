@@ -42,13 +42,17 @@ def with_resolved_config(original: Any, init: Any, *args: Any, **kwargs: Any) ->
     config = resolved.deepspeed
     config.pop("scheduler", None)  # it may wait for a number of steps, and Init has no use for it
     autos.fill(config)
-    if "train_micro_batch_size_per_gpu" in config:
-        # Init does not know which ranks share a batch, and would check the total against all.
-        config.pop("train_batch_size", None)
+    # Init does not know which ranks share a batch, and would check the total against all.
+    config.pop("train_batch_size", None)
+    config.setdefault("train_micro_batch_size_per_gpu", 1)
     has_precision = any(config.get(name, {}).get("enabled") for name in ("bf16", "fp16"))
     if building.early_dtype() and not has_precision:
         given["dtype"] = building.early_dtype()
     deepspeed.init_distributed()
+    if config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1:
+        # Init would make this group again for each model, and asserts that there is none yet.
+        group = deepspeed.utils.groups._get_zero_param_intra_parallel_group()
+        given["zero_param_parallel_group"] = given.get("zero_param_parallel_group") or group
     given["config_dict_or_path"] = init.resolved_config = config
     original(*call.args, **call.kwargs)
     recorder.init_built(config["compile"])
@@ -79,7 +83,10 @@ def with_enabled_and_backend(upstream: Any) -> Any:
 def require_an_engine(original: Any, init: Any, module: Any) -> None:
     """A model that was built sharded and has no engine would fail with "'weight' must be 2-D"."""
     original(init, module)
-    if any(_sharded(module)) and _require_weights not in module._forward_pre_hooks.values():
+    # A parametrization is called when its weight is read, and then gathers what it needs.
+    is_called = not isinstance(module, torch.nn.utils.parametrize.ParametrizationList)
+    has_hook = _require_weights in module._forward_pre_hooks.values()
+    if is_called and not has_hook and any(_sharded(module)):
         module.register_forward_pre_hook(_require_weights)
     for name, buffer in module.named_buffers(recurse=False):
         is_narrowed = buffer.dtype == init.dtype != torch.get_default_dtype()

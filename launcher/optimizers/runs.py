@@ -56,8 +56,9 @@ class Runs:
                         }
                     views[-1].append(view)
                     runs.append((run, flat, span, view))
-        with given(optimizer, views, own_state):
-            method()
+        for of_groups in _calls(optimizer, views):
+            with given(optimizer, of_groups, own_state):
+                method()
         # The longest last: the flat tensor's own scalars are those of most of its weights.
         for run, flat, span, view in sorted(runs, key=lambda each: each[3].numel()):
             _write_back(view, flat.detach()[span])
@@ -81,6 +82,16 @@ class Runs:
             return None if piece.weight in skipped else id(self.scalars[piece.weight])
 
         return [list(run) for key, run in itertools.groupby(pieces, history) if key is not None]
+
+
+def _calls(optimizer: Any, views: list[list[torch.Tensor]]) -> list[list[list[torch.Tensor]]]:
+    """DeepSpeed's optimizers may count one step for a whole group, so each call has one run of it.
+
+    https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/ops/adam/fused_adam.py
+    """
+    if not any(kind.__module__.startswith("deepspeed.") for kind in type(optimizer).__mro__):
+        return [views]
+    return [[group[n : n + 1] for group in views] for n in range(max(map(len, views)))]
 
 
 def split(state: dict[str, Any], of: torch.Tensor) -> tuple[dict[str, torch.Tensor], Scalars]:

@@ -20,8 +20,11 @@ NEVER = timedelta(days=24)
 LIBRARY_TIMEOUTS = (600, 1800)
 # The longest time-out that the script has asked for, in seconds.
 asked_timeout = 0.0
-# Supervision sets it: for how many seconds this rank has been in one wait for others.
+# The job's `launch.hard_timeout`, or its `launch.timeout` if that is longer.
+hard_timeout = NEVER.total_seconds()
+# Supervision sets these: for how many seconds this rank has been in one wait for others, and where.
 waited = 0.0
+waits_at: str | None = None
 current_wait: object = None
 
 
@@ -52,6 +55,17 @@ def vote(own: Sequence[float], how: str = "MIN", *, device: Any, group: Any = No
     numbers = torch.tensor(own, dtype=torch.float64).to(device, non_blocking=True)
     torch.distributed.all_reduce(numbers, getattr(torch.distributed.ReduceOp, how), group)
     return [type(mine)(found) for mine, found in zip(own, numbers.tolist(), strict=True)]
+
+
+def collectives() -> int:
+    """How many this rank has begun in the default group."""
+    import torch
+
+    world: Any = torch.distributed.group.WORLD
+    try:
+        return world._get_sequence_number_for_group() if world else 0
+    except RuntimeError:  # a vendor's backend need not count them
+        return 0
 
 
 def rank() -> int:

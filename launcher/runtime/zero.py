@@ -49,7 +49,7 @@ def is_released(parameter: Any) -> bool:
 
 def has_fp32_copy(engine: Any) -> bool:
     """Whether DeepSpeed has wrapped the optimizer, which then steps on a copy of the weights."""
-    return hasattr(engine.optimizer, "refresh_fp32_params")
+    return engine.basic_optimizer is not None and hasattr(engine.optimizer, "refresh_fp32_params")
 
 
 def weights_of(optimizer: Any) -> list[Any]:
@@ -106,6 +106,16 @@ def name_of(parameter: Any) -> str:
     named = (pair for engine in engines() for pair in engine.module.named_parameters())
     unnamed = f"a weight of shape {full_shape(parameter)}"
     return next((name for name, other in named if other is parameter), unnamed)
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """For work whose tensors outlast the script's evaluation: training takes no inference tensor."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def open_init() -> Any:

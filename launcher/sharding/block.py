@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..runs import clock
-from ..runtime.zero import OFFLOAD, Module, is_gathered
+from ..runtime.zero import OFFLOAD, Module, is_gathered, outside_inference_mode
 from . import barrier, nested
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class Block:
             return
         if self.model.check and self.use is not None:
             self.model.check.note(self.use)
-        with _outside_inference_mode(), clock.phase(clock.WAITING):
+        with outside_inference_mode(), clock.phase(clock.WAITING):
             by_zero()
         if not self._is_in_its_backward():
             self.state = State.GATHERED
@@ -163,7 +163,7 @@ class Block:
             return
         if self._is_in_its_backward():
             return
-        with _outside_inference_mode():
+        with outside_inference_mode():
             by_zero()
         self.state = State.GATHERED if self.keeps_weights else State.SHARDED
         self.model.limit_lead()
@@ -186,6 +186,7 @@ class Block:
         self.state = State.REDUCED
         self.model.limit_lead()
 
+    @outside_inference_mode()
     def keep_weights(self, keep: bool) -> None:
         """Whether its weights stay gathered between two uses."""
         had_kept, self.keeps_weights = self.keeps_weights, keep
@@ -197,9 +198,10 @@ class Block:
                 self.state = State.SHARDED
 
     def named_weights(self) -> list[Any]:
-        """Listed once in each forward of the model, since a script may change it between two."""
+        """The sharded ones. Listed in each forward, since a script may change the model."""
         if self._listed[0] != self.model.forwards:
-            self._listed = self.model.forwards, list(self.module.named_parameters())
+            named = self.module.named_parameters()
+            self._listed = self.model.forwards, [p for p in named if hasattr(p[1], "ds_id")]
         return self._listed[1]
 
     def _begin_call_of_a_part(self) -> None:
@@ -293,9 +295,3 @@ def _results(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Those that need a gradient. If a path that used no weight has none, any one will do."""
     floats = [t for t in tensors if t.is_floating_point() and not isinstance(t, torch.nn.Parameter)]
     return [tensor for tensor in floats if tensor.requires_grad] or floats[:1]
-
-
-def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
-    """A weight may stay gathered after an evaluation, and training takes no inference tensor."""
-    is_inside = torch.is_inference_mode_enabled()
-    return torch.inference_mode(False) if is_inside else contextlib.nullcontext()

@@ -17,11 +17,11 @@ from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.zero import Module, is_released
 from .block import BLOCK, block_of
-from .comparison import BOUNDARY, Comparison
+from .comparison import BOUNDARY, Comparison, entry_for
 from .suspects import suspects
 from .weight import RECORD, record_of
 
-GATHER, REDUCE, TRACE, FORWARD_ENDS, STEP = range(5)
+GATHER, REDUCE, TRACE, FORWARD_ENDS, STEP, BACKWARD, VOTE = range(7)
 # The use that stands for the end of a forward or backward.
 END = -1
 SECONDS_AT_THE_END = 2
@@ -31,7 +31,7 @@ class PathCheck:
     """One for the job, since the collectives of all its engines share one order."""
 
     def __init__(self) -> None:
-        self.comparison = Comparison(self._stop_the_job)
+        self.comparison = Comparison(self._stop_the_job, self._stop_a_rank_that_has_left)
         # For each use from END - 1 downwards: the model, and the module's path in it.
         self._modules: list[tuple[weakref.ref[Module], str]] = []
         self._gathers = 0
@@ -54,6 +54,9 @@ class PathCheck:
         uses = [getattr(record_of(weight), "use", None) or END for weight in weights]
         self.note(*uses, END, _collective(REDUCE, numbers))
 
+    def note_backward(self) -> None:
+        self.note(_collective(BACKWARD, ()))
+
     def note_step(self, changes: int) -> None:
         """`changes` stands for what the script has done to the gradients."""
         self.note(_collective(STEP, [changes]), BOUNDARY)
@@ -64,6 +67,18 @@ class PathCheck:
         yield
         if self._gathers > gathers:  # one rank may run a forward alone, if it needs no gather
             self.note(END, _collective(FORWARD_ENDS, ()) if torch.is_grad_enabled() else BOUNDARY)
+
+    def _stop_a_rank_that_has_left(self, comparison: Comparison) -> None:
+        place = "the end of the script" if comparison.has_ended else ranks.waits_at
+        ranks.end_job(
+            Refusal(
+                f"Rank {comparison.own.rank} has run fewer batches than rank "
+                f"{comparison.peer.rank}: it waits at {place}, while that rank goes on "
+                "with the model. ZeRO needs every rank in every step, and join_uneven_inputs does "
+                "nothing under DeepSpeed. Give all ranks the same number of batches, as a prepared "
+                "DataLoader or a fixed number of steps does."
+            )
+        )
 
     def _stop_the_job(self, comparison: Comparison) -> None:
         first, second = sorted([comparison.own, comparison.peer], key=lambda log: log.rank)
@@ -102,6 +117,12 @@ def settle() -> None:
         _of_the_job.comparison.compare(patience=SECONDS_AT_THE_END)
 
 
+def script_has_ended() -> None:
+    settle()
+    if _of_the_job:
+        _of_the_job.comparison.has_ended = True
+
+
 def watcher_of(weights: Iterable[Any]) -> PathCheck | None:
     return _of_the_job if any(map(_is_watched, weights)) else None
 
@@ -110,6 +131,11 @@ def note_gather(weights: Iterable[Any]) -> None:
     absent = [weight for weight in weights if is_released(weight) and _is_watched(weight)]
     if _of_the_job and absent:
         _of_the_job.note_gather(absent)
+
+
+def note_vote() -> None:
+    if _of_the_job:
+        _of_the_job.note(_collective(VOTE, ()))
 
 
 def note_trace(modules: list[Module]) -> None:
@@ -126,7 +152,7 @@ def _is_watched(weight: Any) -> bool:
 
 
 def _collective(kind: int, numbers: Iterable[int]) -> int:
-    return hash((kind, *numbers)) % 2**48 + 1
+    return entry_for(hash((kind, *numbers)))
 
 
 def _explain(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.zero import set_gradient
+from ..runtime.zero import outside_inference_mode, set_gradient
 
 
 class HeldGradients:
@@ -32,6 +32,7 @@ class HeldGradients:
             set_gradient(weight, self.sums.pop(weight))
             optimizer.reduce_independent_p_g_buckets_and_remove_grads(weight)
 
+    @outside_inference_mode()
     def reduce(self, optimizer: Any, weights: list[Any]) -> None:
         """A collective, if there are any."""
         if weights:

@@ -236,11 +236,10 @@ LAYOUTS: dict[str, Any] = {
 def why_unknown(config: dict[str, Any], model: Any, *, is_parallel: bool) -> str | None:
     """Before the engine is built. In these jobs only DeepSpeed can tell where a gradient is."""
     from deepspeed.moe.utils import is_moe_param
-    from deepspeed.pipe import PipelineModule
 
     zero = config["zero_optimization"]
     offload = zero.get("offload_optimizer") or {}
-    is_parallel |= isinstance(model, PipelineModule) or any(map(is_moe_param, model.parameters()))
+    is_parallel |= any(map(is_moe_param, model.parameters()))
     is_parallel |= (config.get("tensor_parallel") or {}).get("autotp_size", 0) > 1
     is_parallel |= bool((config.get("expert_parallel") or {}).get("enabled"))
     autocast = config.get("torch_autocast") or {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..runtime import ranks
 from ..runtime.zero import Module, callable_ancestors, engines
-from . import barrier, check, optional
+from . import barrier, check, optional, running
 from .alone import Alone
 from .block import Block, State, block_of
 from .direct_reduce import ReduceQueue
@@ -73,10 +73,12 @@ class ShardedModel:
         """Have all ranks gather and reduce alike, whatever they do in these blocks."""
         stage = engine.zero_optimization_stage()
         self._assign_weights()
+        self.check = check.watch(engine)
         if not stage:
             return
         if stage == 3:
             optional.gather_with(self._holders)
+            running.take_off(self.root.module)
         reduces_in_backward = stage >= 2 or engine.zero_overlap_comm()
         can_differ = reduces_in_backward and ranks.world_size() > 1
         whole = [block for block in self.repeated if block.is_leaf or (can_differ and stage < 3)]
@@ -89,7 +91,6 @@ class ShardedModel:
         for block in self.repeated:
             if block.is_leaf or block.barrier_weights is not None:
                 block.route_forward_through_hooks()
-        self.check = check.watch(engine)
 
     def _assign_weights(self) -> None:
         seen: set[Any] = set()
@@ -117,6 +118,8 @@ class ShardedModel:
         self, block: Block, contexts: contextlib.ExitStack, args: Any, kwargs: dict[str, Any]
     ) -> None:
         contexts.enter_context(self.around_calls(block, args, kwargs))
+        if not self._depth:
+            contexts.enter_context(running.below_calls(self.root.module))
         self._depth += 1
         contexts.callback(self._call_ended)
         if block is self.root:

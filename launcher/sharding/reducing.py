@@ -4,6 +4,7 @@ ZeRO reduces gradients in the order in which they arrive, and pairs them across 
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/stage_1_and_2.py
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -19,13 +20,21 @@ from .weight import record_of
 
 @wraps("deepspeed.utils.torch", "register_grad_hook", "param", "hook")
 def reduce_in_turn(original: Any, param: Any, hook: Any) -> Any:
-    def gradient_is_ready(weight: Any) -> None:
-        if torch.compiler.is_compiling():
-            postponed.soon(_at_once, hook, weight)
-        else:
-            postponed.now(barrier.call_in_turn, hook, weight)
+    """Python cannot free a cycle through such a hook. ZeRO keeps the handle, so that holds it."""
+    is_zeros = hook.__module__.startswith("deepspeed.runtime.")
+    weak = weakref.ref(hook) if is_zeros else lambda: hook
 
-    return original(param, gradient_is_ready)
+    def gradient_is_ready(weight: Any) -> None:
+        if (reduce := weak()) is None:
+            return
+        if torch.compiler.is_compiling():
+            postponed.soon(_at_once, reduce, weight)
+        else:
+            postponed.now(barrier.call_in_turn, reduce, weight)
+
+    handle = original(param, gradient_is_ready)
+    handle.hook = hook
+    return handle
 
 
 def _at_once(hook: Any, weight: Any) -> None:

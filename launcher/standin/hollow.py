@@ -19,12 +19,13 @@ _known: set[str] = set()
 
 
 class OfOneRank(ProcessGroupGloo):
-    """The group that holds it has the job's size, and csrc/echo.h answers its collectives."""
+    """It connects to nobody, and then claims the job's size. csrc/echo.h answers for it."""
 
     Options = nccl.ProcessGroupNCCL.Options
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, store: Any, rank: int, size: int, *_: Any, **__: Any) -> None:
         super().__init__(HashStore(), 0, 1)
+        build.load().claim_size(self, size)
 
 
 class NoKernels:
@@ -34,7 +35,7 @@ class NoKernels:
 
 def install() -> dict[str, Callable[[Any], None]]:
     """Returns what to do to each library once it is imported."""
-    c10d.ProcessGroupNCCL = c10d.ProcessGroupGloo = OfOneRank
+    c10d.ProcessGroupNCCL = c10d.ProcessGroupNCCL2 = c10d.ProcessGroupGloo = OfOneRank
     c10d.rendezvous = _rendezvous
     _known.update(torch._C._dispatch_get_all_op_names())
     return {

@@ -171,6 +171,7 @@ class Agent:
             stuck=ranks.stuck,
             busy=next(busy, None),
             waited=waited,
+            stood_still=max((rank.stood_still for rank in ranks.alive), default=0),
             working=any(rank.working for rank in ranks.all),
             collectives=sum(rank.sample.collectives for rank in ranks.all),
             asked_timeout=max(rank.sample.asked_timeout for rank in ranks.all),

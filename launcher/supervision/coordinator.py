@@ -13,7 +13,7 @@ from ..config.schema import Launch
 from ..console import say
 from ..runs.cause import Cause
 from ..runs.directory import new_run_name
-from .diagnosis import explain_failure, explain_hang, explain_stop, listed
+from .diagnosis import explain_failure, explain_stop, listed
 from .hangs import HangWatch
 from .messages import UNNUMBERED, Orders, Seen, State
 
@@ -166,7 +166,7 @@ class Coordinator:
         echoed = self._first_echo is not None and now > self._first_echo + ECHO_PATIENCE
         if self._lost or "failure" in troubles or echoed:
             return "failure"
-        self._hangs = self._hangs or HangWatch(self._launch.timeout, now)
+        self._hangs = self._hangs or HangWatch(self._launch.timeout, self._launch.hard_timeout, now)
         return "hang" if self._hangs.is_hung(now, states) else ""
 
     def _decide(self, states: list[State]) -> None:
@@ -174,7 +174,7 @@ class Coordinator:
         errors = [state.error for state in states if state.error]
         cause = explain_failure(ends)
         if self.orders.halt == "hang" and ends and self._hangs:
-            cause = explain_hang(ends, self._hangs.timeout)
+            cause = self._hangs.explain(ends)
         elif self._lost and not any(end.failed and not end.is_echo for end in ends):
             cause = next(iter(self._lost.values()))
         elif errors:

@@ -100,14 +100,10 @@ def explain_failure(ends: list[RankEnd]) -> Cause | None:
     return _blame(first, kind, first.status, what, others, _hint(first))
 
 
-def explain_hang(ends: list[RankEnd], timeout: float) -> Cause:
-    """Blame the rank that differs: it is not waiting, or is behind, or waits somewhere else."""
-    running = [end for end in ends if end.kind == "halted"] or ends
-    longest = max(running, key=lambda end: end.waited or 0)
-    waiting = [end for end in running if end.waited is not None]
-    done = [end for end in ends if end.kind != "halted"]
+def _odd_one(running: list[RankEnd]) -> RankEnd:
+    """The rank that differs: it is not waiting, or is behind, or waits somewhere else."""
     places = Counter(end.location for end in running)
-    odd = min(
+    return min(
         running,
         key=lambda end: (
             end.waited is not None,
@@ -117,6 +113,24 @@ def explain_hang(ends: list[RankEnd], timeout: float) -> Cause:
             end.waited or 0,
         ),
     )
+
+
+def explain_standstill(ends: list[RankEnd], limit: float, places: list[str]) -> Cause:
+    odd = _odd_one([end for end in ends if end.kind == "halted"] or ends)
+    what = f"hangs: the ranks have not met for launch.hard_timeout ({limit:g} s)"
+    hint = (
+        "A GPU kernel or a collective may be stuck, or a loop endless. If this was long work, "
+        f"pass --set launch.hard_timeout={2 * limit:g}, or more."
+    )
+    return replace(_blame(odd, "hang", 1, what, "", hint), message="\n".join(places))
+
+
+def explain_hang(ends: list[RankEnd], timeout: float) -> Cause:
+    running = [end for end in ends if end.kind == "halted"] or ends
+    longest = max(running, key=lambda end: end.waited or 0)
+    waiting = [end for end in running if end.waited is not None]
+    done = [end for end in ends if end.kind != "halted"]
+    odd = _odd_one(running)
     if done and odd.waited is not None:
         return _ended_early(min(done, key=lambda end: end.time), longest, 1)
     rest = [end for end in waiting if end is not odd]

@@ -30,6 +30,7 @@ class State:
     trouble: str = ""  # failure, or echo if its ranks only lost a connection
     stuck: bool = False  # all its ranks only wait for others
     waited: float = 0
+    stood_still: float = 0  # the longest of its ranks, whether they wait or seem to work
     busy: str | None = None
     working: bool = False  # a rank that does not wait is getting on
     collectives: int = 0

@@ -48,7 +48,7 @@ class Rank:
         self._worked = False
         self._reports, self._dumps, self._lifeline = os.pipe(), os.pipe(), os.pipe()
         self._unparsed = self._dump = b""
-        self._heard = running_time.now()
+        self._heard = self._got_on = running_time.now()
         self._exited_at: float | None = None
         self._halted_as: RankEnd | None = None
         self._oom_kills = _oom_kills()
@@ -99,6 +99,13 @@ class Rank:
         return self.alive and self.waited is None and not lingers and moves
 
     @property
+    def stood_still(self) -> float:
+        """The seconds since it last got anywhere. One that waits for a GPU spins at one line."""
+        is_of_a_job = self.sample.has_a_group or self.sample.waited
+        has_ended = self.ending is not None and self.ending.lingers
+        return running_time.now() - self._got_on if is_of_a_job and not has_ended else 0
+
+    @property
     def place(self) -> str:
         if self.ending:
             return "at the end of the script"
@@ -121,9 +128,15 @@ class Rank:
         for line in lines:
             kind, _, report = line.partition(b" ")
             if kind.decode() == Sample.__name__:
-                self.sample, self._heard = decode(Sample, report), running_time.now()
+                self._note(decode(Sample, report))
             else:
                 self.ending = decode(Ending, report)
+
+    def _note(self, sample: Sample) -> None:
+        is_elsewhere = sample.moves or sample.stack != self.sample.stack
+        self.sample, self._heard = sample, running_time.now()
+        if (self.working and is_elsewhere) or not (sample.has_a_group or sample.waited):
+            self._got_on = self._heard
 
     def handles(self, number: int) -> bool:
         with contextlib.suppress(OSError):

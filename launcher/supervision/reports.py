@@ -33,6 +33,7 @@ class Sample:
     waited: float | None = None
     busy: str | None = None
     collectives: int = 0
+    has_a_group: bool = False
     # The script says that it is at work, or a number in its frames has changed.
     moves: bool = False
     asked_timeout: float = 0

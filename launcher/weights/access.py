@@ -109,6 +109,14 @@ def snapshot(weight: Any, whole: torch.Tensor) -> View:
     return _view(whole, Source(weight, whole, shards.stamp(weight), is_snapshot=True))
 
 
+def plain(value: Any) -> Any:
+    """A weight or a view of one as an ordinary tensor, with its whole values."""
+    if not isinstance(value, Weight | View):
+        return value
+    with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+        return _open(value)[0].detach()
+
+
 def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     first: Any = args[0] if args else None

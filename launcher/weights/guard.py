@@ -16,9 +16,9 @@ import torch
 
 from ..runtime.callers import KNOW_OF_SHARDS
 from ..runtime.seams import never_compiled, replaces, wraps
-from ..runtime.zero import PARTITION, Module, is_gathered
+from ..runtime.zero import PARTITION, Module, is_gathered, outside_inference_mode
 from ..sharding import probing
-from . import empty_errors, exchange, exports, write_log
+from . import access, empty_errors, exchange, exports, write_log
 from .access import MODIFIABLE, Weight
 
 _LIBRARIES = (*KNOW_OF_SHARDS, "torch.", "accelerate.", "transformers.", "peft.")
@@ -101,6 +101,17 @@ def lifted() -> Iterator[None]:
         _set_depth(outer)
 
 
+@replaces("torch.nn.parameter", "Parameter.__new__", "data")
+def from_whole_values(original: Any) -> Any:
+    """A new parameter may be made of a weight, as by `weight_norm`. torch takes no subclass."""
+
+    @functools.wraps(original)
+    def new(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(cls, access.plain(data), *args, **kwargs)
+
+    return staticmethod(new)
+
+
 @wraps("torch.autograd", "_engine_run_backward")
 def with_plain_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = args[4] if args[4:] else kwargs.get("inputs", ())
@@ -117,7 +128,8 @@ def gather(original: Any, context: Any) -> None:
     was_busy = exchange.place.busy
     exchange.place.mark(busy=True)
     try:
-        original(context)
+        with outside_inference_mode():
+            original(context)
     finally:
         exchange.place.busy = was_busy
     for weight in context.params if context.src_rank is not None else ():
@@ -126,7 +138,8 @@ def gather(original: Any, context: Any) -> None:
 
 @wraps(PARTITION, "GatheredParameters.__exit__")
 def release(original: Any, context: Any, *exception: Any) -> Any:
-    result = original(context, *exception)
+    with outside_inference_mode():
+        result = original(context, *exception)
     if context.enabled and context.src_rank is not None:
         for weight in context.params:
             vars(weight).pop(MODIFIABLE, None)

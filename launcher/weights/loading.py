@@ -48,6 +48,9 @@ def load(original: Any, *args: Any, **kwargs: Any) -> Any:
         errors, missing = original(*call.args, **call.kwargs)
     finally:
         _named.reset(token)
+    if conversions := getattr(model, "_weight_conversions", None):
+        # A save undoes these. With all that there are, BERT's would have names from TensorFlow.
+        model._weight_conversions = [c for c in conversions if getattr(c, "_was_used", True)]
     return errors, missing - loaded
 
 

@@ -43,6 +43,8 @@ def merge_adapter(folder: Path, saved: dict[str, Any], draft: Path, dtype: Any, 
         model = _model_class(config).from_pretrained(
             source, config=config, state_dict=weights, dtype=dtype
         )
+    except Refusal:
+        raise
     except (OSError, ValueError) as error:
         raise Refusal(f"Cannot load the base model {source}: {error} Use --base.") from None
     merged = peft.PeftModel.from_pretrained(model, str(draft)).merge_and_unload(safe_merge=True)

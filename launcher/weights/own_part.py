@@ -105,13 +105,16 @@ def with_the_files_on_all_ranks(original: Any) -> Any:
 
 def _all_can_read(given: dict[str, Any]) -> bool:
     """Nodes may have other files under one path, and it is rank 0's that count."""
+    from transformers import modeling_utils
     from transformers.integrations import is_deepspeed_zero3_enabled
 
     files, config = given["checkpoint_files"], given["load_config"]
     weight = next((w for w in given["model"].parameters() if hasattr(w, "ds_id")), None)
     if weight is None or not files or config.is_quantized or not is_deepspeed_zero3_enabled():
         return False
-    can_map = not getattr(config, "disable_mmap", False)
+    # On such a mount, reading a mapped file can deadlock. Older releases do not know of that.
+    is_on_hf_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda file: False)
+    can_map = not (getattr(config, "disable_mmap", False) or any(map(is_on_hf_mount, files)))
     try:
         own = _fingerprint(files) if can_map and files[0].endswith(".safetensors") else -1
     except (OSError, ValueError, KeyError):

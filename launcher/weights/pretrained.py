@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..runtime import ranks
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import engines, full_shape
@@ -114,8 +116,12 @@ def convert_real_weights(original: Any, model: Any, state_dict: dict[str, Any]) 
 
 
 @wraps("peft.utils.save_and_load", "get_peft_model_state_dict", "model", "state_dict")
+@torch.no_grad()
 def adapter_state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only the adapter is fetched, not the frozen model under it."""
+    """Only the adapter is fetched, not the frozen model under it.
+
+    PEFT calls a prompt's encoder here. One rank can do that alone, if it needs no gradients.
+    """
     call = bind(original, *args, **kwargs)
     if call.arguments.get("state_dict") is not None or not exchange.serving():
         return original(*args, **kwargs)

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.seams import bind
+from . import fit
 from .export import SHARDS, check_files
 from .frozen import own_part, plain_shard
 
@@ -35,14 +36,17 @@ def load_checkpoint(original: Any, own_loader: Any, engine: Any, *args: Any, **k
     """`own_loader(folder)` gives a function that loads the optimizer's shards, or None."""
     call = bind(original, engine, *args, **kwargs)
     given = call.arguments
-    is_plain = engine.zero_optimization() and not (engine.mpu or engine.has_moe_layers)
+    is_plain = not (engine.mpu or engine.has_moe_layers)
     if not is_plain or engine.basic_optimizer is None or engine.load_universal_checkpoint():
         return original(engine, *args, **kwargs)
     root = Path(given["load_dir"]).absolute()
-    found: list[Any] = [_look_at(root, given.get("tag"), engine) if ranks.rank() == 0 else None]
+    with_state = given.get("load_optimizer_states", True) and not given.get("load_module_only")
+    found = [_look_at(root, given.get("tag"), engine, with_state) if ranks.rank() == 0 else None]
     dist.broadcast_object_list(found)
+    if isinstance(found[0], str):
+        raise Refusal(found[0])
     needs_shards = engine.zero_optimization_partition_weights() or (
-        given.get("load_optimizer_states", True) and not given.get("load_module_only")
+        engine.zero_optimization() and with_state
     )
     if found[0] is None or not needs_shards:
         return original(engine, *args, **kwargs)
@@ -96,13 +100,17 @@ def _optimizer_state(folder: Path) -> Any:
     return state.get("base_optimizer_state") or state["optimizer_state_dict"]
 
 
-def _look_at(root: Path, tag: Any, engine: Any) -> tuple[Path, Path] | None:
-    """The checkpoint's folder and one to convert it in, if another number of ranks saved it."""
+def _look_at(root: Path, tag: Any, engine: Any, with_state: bool) -> tuple[Path, Path] | str | None:
+    """Why the checkpoint does not fit. Else its folder and one to convert it in, if need be."""
     try:
         folder = root / ((root / "latest").read_text().strip() if tag is None else str(tag))
-        if _load(_model_file(folder, 0))["dp_world_size"] == engine.seq_dp_world_size:
-            return None
+        saved = _load(_model_file(folder, 0))
+        saved_on = saved["dp_world_size"]
     except Exception:  # DeepSpeed says what is wrong with it
+        return None
+    if reason := fit.why_not(folder, saved, engine, with_state=with_state):
+        return f"{folder} {reason}"
+    if saved_on == engine.seq_dp_world_size:
         return None
     # Beside the checkpoint there is room for one more, and all nodes see it.
     place = (
@@ -118,10 +126,7 @@ def _refuse_what_cannot_be_converted(
     is_adam = states and all(
         state.keys() - {"step"} == {"exp_avg", "exp_avg_sq"} for state in states
     )
-    was_sharded = _model_file(folder, 0).name.startswith("zero_pp")
-    if was_sharded != engine.zero_optimization_partition_weights():
-        problem = "ZeRO stage 3 and the lower stages have different files"
-    elif (folder / "offloaded_tensors").exists():
+    if (folder / "offloaded_tensors").exists():
         problem = "its optimizer state was on NVMe"
     elif not (is_adam or has_loader):
         problem = "DeepSpeed converts only the state of an Adam or AdamW that has made a step"

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..runtime import ranks
 from ..runtime.seams import wraps
 
 # No device lags its host by this long, unless it waits for another rank.
@@ -26,8 +27,7 @@ _before_wait: tuple[Any, float] = None, math.inf
 
 
 def collectives() -> float:
-    world: Any = torch.distributed.group.WORLD
-    return world._get_sequence_number_for_group() if world else math.inf
+    return ranks.collectives() if torch.distributed.is_initialized() else math.inf
 
 
 def note_use() -> None:

@@ -12,6 +12,7 @@ from ...config.batches import check_batches
 from ...config.contradictions import settle
 from ...config.findings import Findings
 from ...config.settings import Settings, below
+from ...errors import Refusal
 from .compile import check_compile
 
 
@@ -23,17 +24,17 @@ def check(
     None stands for a world size or a device that is not known yet.
     """
     findings = Findings()
-    settings = settle(settings, findings)
+    settings, refusal = settle(settings, findings), Refusal
     if below(settings, "deepspeed"):
         with quiet():
             from .deepspeed_keys import check_keys
-            from .deepspeed_parser import check_by_parsing
+            from .deepspeed_parser import RefusedConfig, check_by_parsing
 
-            settings = check_keys(settings, findings)
+            settings, refusal = check_keys(settings, findings), RefusedConfig
             check_by_parsing(settings, findings)
         check_batches(settings, world_size, findings)
     check_compile(settings, device, findings)
-    findings.raise_problems()
+    findings.raise_problems(refusal)
     return settings, list(dict.fromkeys(findings.notes))
 
 

@@ -9,8 +9,13 @@ from pydantic import ValidationError
 
 from ...config.findings import Findings, shorten
 from ...config.settings import Settings, below, dotted, nest
+from ...errors import Refusal
 
 _BATCH = {"train_batch_size": 1, "train_micro_batch_size_per_gpu": 1}
+
+
+class RefusedConfig(Refusal, upstream.DeepSpeedConfigError):
+    """For a script that catches what DeepSpeed would have raised."""
 
 
 def parse(tree: dict[str, Any], *, as_a_whole: bool = False) -> Exception | None:

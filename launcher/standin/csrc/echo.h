@@ -1,9 +1,16 @@
 // The collectives of a hollow job. The other ranks have what this one has, and add nothing to a sum.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include "collectives.h"
 
 namespace standin {
+
+// From torch 2.14 a group asks its backend for its size, and gloo has no way to set that.
+struct Sized : c10d::Backend {
+  static void claim(c10d::Backend& backend, int size) { const_cast<int&>(backend.*&Sized::size_) = size; }
+};
 
 struct Done : c10d::Work {
   bool wait(std::chrono::milliseconds = kNoTimeout) override { return true; }

@@ -61,6 +61,7 @@ TORCH_LIBRARY(standin, library) {
 
 PYBIND11_MODULE(_standin, module) {
   module.def("install", &install);
+  module.def("claim_size", &Sized::claim);
   module.def("take_waits", &take_waits);
   module.def("take_counts", &take_counts);
   module.def("exchange_part", [](int part) { return std::exchange(ledger.part, part); });

@@ -15,9 +15,9 @@ from ...config import agreement
 from ...runtime import ranks, running_time
 from ...runtime.callers import STANDARD_LIBRARY, is_users_file
 from ..reports import Sample
-from ..stacks import Frame
+from ..stacks import Frame, location
 from . import op_locks
-from .collectives import NCCL, Collectives
+from .collectives import GLOO, Collectives
 
 _COMPILING = re.compile(
     r"/torch/_dynamo/convert_frame\.py|/triton/(compiler/|runtime/(build|autotuner)\.py)"
@@ -77,12 +77,13 @@ class Sampler:
         self._wait, self._since = wait, self._since if goes_on else now
         if progressed or goes_on:
             self._last_met = now
-        ranks.waited = now - self._since
+        ranks.waited, ranks.waits_at = now - self._since, location(stack) if goes_on else None
         return Sample(
             stack,
             ranks.waited if goes_on else None,
             None if goes_on else work or next(iter(_busy_with), None),
             self._collectives.started,
+            has_a_group=self._collectives.has_a_group,
             moves=bool(_busy_with) or self._counts_on(main, now),
             asked_timeout=ranks.asked_timeout,
             watchdog=threading.get_native_id(),
@@ -108,13 +109,13 @@ class Sampler:
         """None if the rank does not wait, else a value that stays equal while that wait lasts."""
         if ranks.current_wait:
             return ranks.current_wait
-        if frame and (recorder := self._collectives.unfinished()):
+        if frame and (backend := self._collectives.unfinished()):
             if "is_completed" in frame.f_code.co_names:
                 return "polling"
             # A script may start a collective early, and do its own work meanwhile. A thread that
             # is blocked stays at one instruction; for a GPU it spins there, and else it sleeps.
             if "sleep(" not in _place(frame).source:
-                clock = 0 if recorder == NCCL else time.clock_gettime_ns(self._main_clock)
+                clock = time.clock_gettime_ns(self._main_clock) if backend == GLOO else 0
                 return frame, frame.f_lasti, clock
         # What the flight recorder does not see: set-up, gloo's send and recv, DeepSpeed's own op.
         while frame and frame.f_code.co_filename.endswith(_DISPATCHING):

@@ -13,6 +13,7 @@ from ...runs import clock, compiles, recorder
 from ...runs.records import Budget, Spent
 from ...runtime import ranks
 from ...runtime.zero import OPTIMIZER, Module, full_bytes
+from ...sharding import check
 from ...sharding.model import ShardedModel
 from ..head import Head
 from .activations import Activations
@@ -236,6 +237,7 @@ class Spender:
         """The least of each kind fits on every rank. The fastest transfer has no waiting in it."""
         own = [*wanted, self.activations.transfer, self.activations.recompute, spare]
         if self.votes:
+            check.note_vote()
             with clock.phase(clock.WAITING):
                 own = ranks.vote(own, device=self.device)
             if self.keeper:

@@ -1,0 +1,1 @@
+"""`make test-upstream`: DeepSpeed's and accelerate's own tests, on stock and under mylaunch."""
