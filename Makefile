@@ -10,12 +10,13 @@ INSTALLED := $(VENV)/.installed
 MYLAUNCH := $(BIN)/mylaunch
 
 .PHONY: train submit bench lint reference test test-cluster test-download test-long gpu-bundle test-gpu test-oldest faults
-.PHONY: test-standin test-triton waits bench-estimate
+.PHONY: test-standin test-triton waits bench-estimate test-newest test-newest-part test-upstream
+.PHONY: test-architectures test-peft
 .DEFAULT_GOAL := train
 
 $(INSTALLED): setup.py $(CONSTRAINTS) scripts/mylaunch
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
+	PIP_CONSTRAINT=$(CONSTRAINTS) $(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 train: $(INSTALLED)
@@ -56,6 +57,28 @@ test-long: $(INSTALLED)
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt \
 		PYTEST="-m 'not cluster and not download and not gpu and not standin and not triton' $(PYTEST)"
+
+NEWEST := VENV=.venv-newest CONSTRAINTS=constraints-newest.txt
+
+test-newest:
+	$(MAKE) test test-long test-standin $(NEWEST)
+
+# The main job on CPUs and on the stand-in, the estimate, and the hang watch.
+test-newest-part:
+	$(MAKE) test $(NEWEST) PYTEST="-m newest $(PYTEST)"
+	$(MAKE) test-standin $(NEWEST) PARTS="main-job stand-in"
+
+test-upstream: $(INSTALLED)
+	$(BIN)/python -m scripts.upstream $(if $(DEEPSPEED),--deepspeed "$(DEEPSPEED)") \
+		$(if $(ACCELERATE),--accelerate "$(ACCELERATE)") $(UPSTREAM)
+
+SWEEP := $(MYLAUNCH) --config scripts/sweep/config.yaml --log_dir build/sweep $(FLAGS) -m scripts.sweep
+
+test-architectures: $(INSTALLED)
+	$(SWEEP) architectures $(ONLY)
+
+test-peft: $(INSTALLED)
+	$(SWEEP) adapters $(ONLY)
 
 test-standin: $(INSTALLED)
 	$(MAKE) test-gpu REHEARSE=1 PYTHON=$(BIN)/python RESULTS=$(VENV)/standin-results.json

@@ -41,6 +41,8 @@ setup(
             "hypothesis",
             "matplotlib>=3.8",
             "mypy",
+            "optuna",
+            "parameterized",
             "peft",
             "pytest",
             "pytest-timeout",

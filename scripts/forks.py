@@ -12,6 +12,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -28,8 +29,8 @@ from typing import Any
 OUTCOMES = ("died", "crashed", "refused", "failed", "timed out", "skipped", "passed")
 # Once a rank has not passed, the others have this long: they may wait for it for ever.
 SECONDS_AFTER_A_FAILURE = 1.5
-# What a rank has imported from these, the ranks of later jobs inherit.
-SHARED_IMPORTS = ("torch.", "deepspeed.", "accelerate.", "_mylaunch.", "networkx", "sympy")
+# What a rank has had to import, the ranks of later jobs inherit. A model serves only one job.
+SHARED_IMPORTS = re.compile(r"(?!transformers\.models\.(?!auto))(?!__)")
 
 
 @dataclass
@@ -165,7 +166,7 @@ def run(jobs: Iterable[Job], logs: Path, seconds: float) -> Iterator[tuple[str, 
             running.remove(ended)
             result, imports = ended.close()
             for name in imports:
-                if name.startswith(SHARED_IMPORTS) and name not in tried:
+                if SHARED_IMPORTS.match(name) and name not in tried:
                     tried.add(name)
                     with contextlib.suppress(Exception):  # some modules are made at run time
                         importlib.import_module(name)

@@ -17,6 +17,7 @@ def losses(output):
     return {int(n): float(loss) for n, loss in re.findall(r"^step (\d+) loss (\S+)", output, re.M)}
 
 
+@pytest.mark.newest
 def test_stopping_and_resuming_gives_the_losses_of_an_unbroken_run(tmp_path):
     eager, compiled = (["--set", f"dynamo.backend={name}"] for name in ("no", "aot_eager"))
     command = [*MYLAUNCH, *map(str, JOB + eager + TRAIN), "--steps", "1000"]

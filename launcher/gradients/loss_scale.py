@@ -27,7 +27,9 @@ class LossScale:
         """The value stays, since the engine logs and returns it."""
         optimizer = self._optimizer
         is_external = optimizer.custom_loss_scaler
-        scale = optimizer.external_loss_scale if is_external else optimizer.loss_scale_config.cur_scale
+        scale = (
+            optimizer.external_loss_scale if is_external else optimizer.loss_scale_config.cur_scale
+        )
         self._scale = float(scale)
         if loss.requires_grad:
             loss = loss.clone()

@@ -17,6 +17,7 @@ from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.zero import full_shape, name_of
+from ..sharding import streams
 from ..sharding.layout import Layout
 from ..sharding.weight import RECORD
 from ..weights import exchange, quorum, side_stream
@@ -68,6 +69,8 @@ class Gradients:
     def before_backward(self) -> None:
         if self.phase is Phase.COMPLETE:
             self._reopen()
+        if self.phase is not Phase.ACCUMULATING:  # the script may have read or changed them
+            streams.follow_the_current(self.layout.optimizer)
         self.phase = Phase.ACCUMULATING
 
     def _reopen(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from ..optimizers import files
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import ENGINE, outside_inference_mode
-from ..sharding import check
+from ..sharding import check, streams
 from ..weights import checkpoints, frozen, resharding, saving
 from . import steps
 
@@ -52,6 +52,7 @@ def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
         folder = _frozen_folder(given["load_dir"], given.get("tag"))
         if frozen.is_in(folder):
             frozen.load(engine, folder)
+            streams.follow_the_current(engine.optimizer)
             return str(folder), {}
     step = steps.step_of(engine)
     step.script_goes_on()
@@ -73,6 +74,7 @@ def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
             files.load(update, names, folder)
         for member in update.members:
             member.mode = None
+    streams.follow_the_current(engine.optimizer)
     return path, client_state
 
 

@@ -11,6 +11,8 @@ import torch
 
 from ..runtime.seams import wraps
 
+TOKENS = "peft.tuners.trainable_tokens.layer"
+
 
 @wraps("accelerate.state", "PartialState._prepare_backend")
 def gloo(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21,3 +23,9 @@ def gloo(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         state.device = state.device or torch.device("cpu")
         return "gloo", DistributedType.MULTI_CPU
     return backend, kind
+
+
+@wraps(TOKENS, "TrainableTokensLayer._collect_token_weights", "weight", "rows", optional=True)
+def rows_without_cuda(original: Any, layer: Any, weight: Any, rows: Any, embed_dim: int) -> Any:
+    """Under ZeRO-3 PEFT passes these rows on through a GPU."""
+    return weight.detach()[rows].clone()

@@ -69,6 +69,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "weights.schedules": [],
     "weights.saving": [],
     "weights.pretrained": [],
+    "weights.adapters": [],
     "weights.preemption": [],
     "weights.placeholders": [],
     "weights.big_modeling": [],

@@ -12,7 +12,7 @@ import torch
 
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import ENGINE, OPTIMIZER, STAGE3, engine_of
-from ..sharding import postponed
+from ..sharding import postponed, streams
 from ..sharding.block import block_of
 from ..weights import guard
 from .steps import make_room_for_a_model, memory, step_of
@@ -63,9 +63,13 @@ def update(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @wraps(STAGE3, f"{OPTIMIZER}.step")
-def step_past_the_engine(original: Any, *args: Any, **kwargs: Any) -> Any:
+def step_at_stage_3(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A script may also call it past the engine."""
     memory().give_back(for_a_step=True)
-    return original(*args, **kwargs)
+    streams.follow_the_current(optimizer)
+    result = original(optimizer, *args, **kwargs)
+    streams.follow_the_current(optimizer)
+    return result
 
 
 @wraps(ENGINE, "DeepSpeedEngine.empty_partition_cache")

@@ -110,7 +110,7 @@ def name_of(parameter: Any) -> str:
 
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """For work whose tensors outlast the script's evaluation: training takes no inference tensor."""
+    """For work whose tensors outlast an evaluation: training takes no inference tensor."""
     if not torch.is_inference_mode_enabled():
         yield
         return

@@ -56,7 +56,9 @@ class Log:
 
 class Comparison:
     def __init__(
-        self, on_mismatch: Callable[["Comparison"], None], on_leaving: Callable[["Comparison"], None]
+        self,
+        on_mismatch: Callable[["Comparison"], None],
+        on_leaving: Callable[["Comparison"], None],
     ) -> None:
         dist = torch.distributed
         rank = dist.get_rank()

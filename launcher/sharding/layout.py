@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..runtime.zero import OPTIMIZER
+from . import streams
 
 
 @dataclass(eq=False)
@@ -127,8 +128,7 @@ class Stage3(Layout):
         self.optimizer.checkpoint_event_prologue()
         for flat in range(len(self.flats)):
             self.optimizer._reassign_or_swap_out_partitioned_parameters(flat)
-        if torch.cuda.is_initialized():  # DeepSpeed gathers on a stream that would not wait
-            torch.cuda.current_stream().synchronize()
+        streams.follow_the_current(self.optimizer)
         self.optimizer.checkpoint_event_epilogue()
 
 

@@ -21,7 +21,9 @@ def _has_only_a_model(folder: Path) -> bool:
 
 
 @wraps(TRAINER, "deepspeed_load_checkpoint", "checkpoint_path")
-def load_shards(original: Any, engine: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> None:
+def load_shards(
+    original: Any, engine: Any, checkpoint_path: Any, *args: Any, **kwargs: Any
+) -> None:
     if not _has_only_a_model(folder := Path(checkpoint_path)):
         return original(engine, checkpoint_path, *args, **kwargs)
     if state := next((name for name in OF_OTHER_OPTIMIZERS if (folder / name).exists()), None):

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..runtime import ranks
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import engines, full_shape
@@ -113,20 +111,3 @@ def convert_real_weights(original: Any, model: Any, state_dict: dict[str, Any]) 
         {name: _streamed[name] for name in needed}, "save_pretrained", alone=True
     )
     return original(model, state_dict | wholes)
-
-
-@wraps("peft.utils.save_and_load", "get_peft_model_state_dict", "model", "state_dict")
-@torch.no_grad()
-def adapter_state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only the adapter is fetched, not the frozen model under it.
-
-    PEFT calls a prompt's encoder here. One rank can do that alone, if it needs no gradients.
-    """
-    call = bind(original, *args, **kwargs)
-    if call.arguments.get("state_dict") is not None or not exchange.serving():
-        return original(*args, **kwargs)
-    call.arguments["state_dict"] = call.arguments["model"].state_dict(keep_vars=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*ZeRO")  # PEFT warns that the weights are empty
-        adapter = original(*call.args, **call.kwargs)
-    return with_whole_weights(adapter, "save_pretrained")

@@ -24,7 +24,7 @@ from .whole import is_streamable, save_rescue_copy, with_whole_weights
 KEY = "stage3_gather_16bit_weights_on_model_save"
 # Beside the adapter's config, for `mylaunch export --merge`.
 BASE_CONFIG = "base_model.json"
-_trainer_checkpoint, _trainer_streams = Scope(), Scope()
+trainer_saves, _trainer_checkpoint, _trainer_streams = Scope(), Scope(), Scope()
 # Inside it DeepSpeed writes placeholders on purpose, beside the shards.
 engine_checkpoint = Scope()
 
@@ -46,7 +46,8 @@ def save_model(original: Any, trainer: Any, output_dir: Any = None, *a: Any, **k
     # An adapter is small, and a `_save` of the script's may need the state dict.
     is_plain = type(trainer)._save is Trainer._save and isinstance(model, PreTrainedModel)
     if not (is_plain and engine and engine.zero_optimization_partition_weights()) or engine.mpu:
-        return original(trainer, output_dir, *a, **k)
+        with trainer_saves.entered():
+            return original(trainer, output_dir, *a, **k)
     if not engine.zero_gather_16bit_weights_on_model_save():
         # The Trainer itself would warn, and then write the shards twice.
         return trainer._save(output_dir, state_dict={}) if trainer.args.should_save else None

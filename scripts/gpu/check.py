@@ -37,9 +37,11 @@ PARTS = {
     "estimate": [GPU_ONLY, "-k", "an_estimate"],
     "benchmark-budget": ["mylaunch", "mylaunch-no-budget", "fsdp2"],
     "everyday": [EVERYDAY],
+    "step": ["tests/gradients", "tests/optimizers"],
     "paths": ["tests/sharding"],
     "graphs": [FLASH, "tests/compile/test_graphs.py", "tests/compile/test_recompute.py"],
     "styles": ["tests/integration/test_styles.py", "-k", "from_the_config"],
+    "scripts": ["-m", "ranks", "tests/integration", "tests/runs", "tests/tuning/test_tuning.py"],
     "modes": [GPU_ONLY, "-k", "cuda_graphs or deepcompile"],
     "benchmark-stock": ["mylaunch", "stock-compile", "deepcompile"],
 }

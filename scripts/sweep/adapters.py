@@ -31,6 +31,9 @@ VARIANTS = {
     "PROMPT_TUNING, from the vocabulary": {"prompt_tuning_init": "SAMPLE_VOCAB"},
     "PREFIX_TUNING, projected": {"prefix_projection": True},
     "ADAPTION_PROMPT": {"target_modules": None},
+    "MISS": {"r": 8},
+    "ROAD": {"group_size": 8},
+    "SHIRA": {"r": 4},
     "LN_TUNING": {"target_modules": None},
     "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"]},
 }
@@ -50,6 +53,14 @@ def _adapted(case: str, folder: str) -> Any:
     return peft.get_peft_model(base, kind(**options | VARIANTS.get(case, {})))
 
 
+def _reloaded(case: str, folder: str, saved: parity.State) -> parity.State:
+    """Empty for a prompt whose encoder is not saved, and which so cannot be trained further."""
+    if case in ("P_TUNING", "PREFIX_TUNING, projected"):
+        return {}
+    set_peft_model_state_dict(model := _adapted(case, folder), saved)
+    return parity.copy_of(model)
+
+
 def check(case: str) -> Result:
     transformers.set_seed(0)
     shape = next(tiny.configs(transformers.LlamaConfig))
@@ -66,6 +77,7 @@ def check(case: str) -> Result:
     except Exception as error:
         return Result("skipped", f"plain torch: {error!r}"[:200])
     update = parity.size_of_update(parity.copy_of(plain), before)
+    reloaded = _reloaded(case, base, saved)
 
     arguments = transformers.TrainingArguments("trainer", per_device_train_batch_size=tiny.ROWS)
     model = _adapted(case, base)
@@ -80,8 +92,5 @@ def check(case: str) -> Result:
     for folder in "trainer", "sharded":
         expected = parity.read(parity.own_folder("plain"))
         parity.require_equal(f"saved, {folder}", parity.read(folder), expected, update)
-
-    fresh = _adapted(case, base)
-    set_peft_model_state_dict(fresh, saved)
-    parity.require_equal("loaded", get_peft_model_state_dict(fresh), saved, update)
+    parity.require_equal("loaded", _reloaded(case, base, saved), reloaded, 1e-2)
     return Result("passed")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import Accelerator
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 from ..forks import Result
@@ -16,10 +17,13 @@ HEADS = (
     *("FOR_CAUSAL_LM", "FOR_SEQ_TO_SEQ_CAUSAL_LM", "FOR_IMAGE_TEXT_TO_TEXT", "FOR_MASKED_LM"),
     *("FOR_SPEECH_SEQ_2_SEQ", "FOR_CTC", "FOR_IMAGE_CLASSIFICATION", "FOR_OBJECT_DETECTION"),
 )
+# So many configs are tried for one that a batch is found for.
+MOST_MODELS = 3
 
 
 def cases() -> dict[str, str]:
     """The name of a model class for each model type."""
+    get_checkpoint_conversion_mapping("bert")  # it builds a table, which all forks then have
     preferred = [f"MODEL_{head}_MAPPING_NAMES" for head in HEADS] + ["MODEL_MAPPING_NAMES"]
     others = [name for name in vars(modeling_auto) if name.endswith("_MAPPING_NAMES")]
     found: dict[str, str] = {}
@@ -41,12 +45,15 @@ def _loaded(model_class: Any) -> Any:
 
 def _in_plain_torch(model_class: Any) -> tuple[Any, Any]:
     """A config that plain torch builds, saves and loads, and a batch that it trains on, if any."""
-    without_a_batch = None
+    without_a_batch, built = None, []
     for config in tiny.configs(model_class.config_class):
         try:
             with torch.device("meta"):
                 count = _built(model_class, config, 0).num_parameters()
             assert 0 < count <= tiny.MOST_WEIGHTS, f"{count:,} weights"
+            if count in built or len(built) == MOST_MODELS:
+                continue
+            built.append(count)
             _built(model_class, config, 0).save_pretrained(parity.own_folder("start"))
             model = _loaded(model_class).train()
         except Exception as error:

@@ -39,7 +39,9 @@ def train(model: Any, batch: dict[str, Any], accelerator: Any = None) -> None:
 
 
 def copy_of(model: Any) -> State:
-    return {name: value.clone() for name, value in model.state_dict().items() if torch.is_tensor(value)}
+    return {
+        name: value.clone() for name, value in model.state_dict().items() if torch.is_tensor(value)
+    }
 
 
 def read(folder: str) -> State:

@@ -109,7 +109,8 @@ def main() -> None:
             parser.error(f"{path} has no folder `tests`. Name the root of the project's checkout.")
     args.results = args.results.absolute()
     args.results.mkdir(parents=True, exist_ok=True)
-    sys.exit(not all([compare(name, path.absolute(), args) for name, path in checkouts.items()]))
+    agree = [compare(name, path.absolute(), args) for name, path in checkouts.items()]
+    sys.exit(not all(agree))
 
 
 main()

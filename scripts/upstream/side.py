@@ -1,6 +1,6 @@
 """Run one project's tests in this process's forks: on stock, or under mylaunch if that started it.
 
-    python -m scripts.upstream.side SUITE CHECKOUT RESULTS [--only FILE] [--sets N]
+python -m scripts.upstream.side SUITE CHECKOUT RESULTS [--only FILE] [--sets N]
 """
 
 import argparse

@@ -66,8 +66,9 @@ def test_the_table(capsys):
 @pytest.mark.parametrize("flags", ["--nproc-per-node 3", "--hostfile hosts"])
 def test_batch_sizes_are_checked_where_the_ranks_are_known(flags, capsys, tmp_path):
     (tmp_path / "hosts").write_text("a slots=1\nb slots=1\nc slots=1\n")
-    assert main(["explain", "--config", "job.yaml", *flags.split()]) == 2
-    assert "job.yaml:6: deepspeed.train_batch_size = 8" in capsys.readouterr().err
+    assert main(["explain", "--config", "job.yaml", *flags.split()]) == 0
+    printed = "".join(capsys.readouterr())
+    assert "job.yaml:6: deepspeed.train_batch_size = 8" in printed and "only a pipeline" in printed
 
 
 def test_a_mistake_that_the_ranks_find_is_printed_once_before_the_script(tmp_path):

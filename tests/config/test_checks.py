@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from launcher.config.batches import why_not_data_parallel
 from launcher.config.deepspeed import script_settings
 from launcher.config.settings import nest
 from launcher.errors import Refusal
@@ -76,7 +77,7 @@ def test_mistakes(config, advice):
 
 
 def test_mistakes_come_together():
-    assert len(problems({"train_batch_size": 3, **zero(stage=7, stgae=1)}, world_size=2)) == 3
+    assert len(problems({"train_batch_size": 0, **zero(stage=7, stgae=1)}, world_size=2)) == 3
 
 
 def test_unknown_keys_warn_and_go_only_where_deepspeed_would_reject_them():
@@ -159,10 +160,13 @@ def test_batch_sizes(total, micro, steps, extra, world_size, fix):
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": steps,
     }
-    if fix:
-        assert fix in problems(config, world_size=world_size)[0]
-    else:
+    try:
         assert checked(config, world_size)[0] == config
+    except Refusal as refusal:
+        assert fix and fix in refusal.problems[0]
+    else:  # a pipeline may have them, so the ranks refuse them once they know the script
+        problem = why_not_data_parallel(script_settings(config, "here"), world_size)
+        assert fix in problem if fix else problem is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import transformers as hf
 
 from tests.jobs import SCRIPTS
-from tests.support import mylaunch
+from tests.support import ROOT, mylaunch
 
 pytestmark = pytest.mark.long
 MIB, VOCABULARY, WIDTH, LAYERS = 2**20, 8000, 512, 3
@@ -49,6 +49,7 @@ def tree(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.newest
 def test_it_sees_the_whole_job_and_leaves_nothing(estimate, model):
     for name in ("output/checkpoint-1/real", "final/real"):
         (estimate.folder / name).parent.mkdir(parents=True)
@@ -123,3 +124,13 @@ def test_a_script_without_an_engine_is_refused_at_its_first_step(tmp_path):
     )
     done = mylaunch("estimate", "--gpu", "t4", "plain.py", cwd=tmp_path)
     assert done.returncode == 2 and "built no DeepSpeed engine" in done.stderr
+
+
+@pytest.mark.newest
+def test_the_main_job_on_eight_h100s(tmp_path):
+    job = ["--config", ROOT / "configs/z3_compile.yaml", ROOT / "train.py"]
+    options = ["--gpu", "h100", "--nproc-per-node", 8, "--json", "--verdict-only"]
+    done = mylaunch("estimate", *options, *job, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert (found["fits"], found["ranks"]) == ("yes", 8)

@@ -286,3 +286,21 @@ def test_accumulation_by_hand_under_no_sync(stage):
                 job.optimizer.zero_grad()
 
     assert_same(loop, stage=stage)
+
+
+@pytest.mark.parametrize("layout", [{}, SCALED], ids=["fp32", "fp16"])
+def test_no_stream_overtakes_an_edit_or_a_step(layout):
+    """On the stand-in. Nothing here reads a value, which would make the host wait."""
+
+    def loop(job):
+        for step in range(3):
+            for micro in range(2):
+                job.backward(2 * step + micro, 0.5)
+            if layout:
+                torch.nn.utils.clip_grad_value_(job.model.parameters(), 0.01)
+            else:
+                torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.05)
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+
+    assert_same(loop, tolerance=0.1 if layout else 1e-4, **layout)

@@ -224,3 +224,22 @@ def test_with_offload_accelerate_does_not_put_adam_in_its_place():
 def test_an_optimizer_that_needs_a_closure_is_refused():
     with refused("LBFGS runs the model again"):
         sharded(lambda model: [torch.optim.LBFGS(model.parameters())])
+
+
+@pytest.mark.gpu  # on a CPU its kernel would have to be built
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeeds_fused_adam_counts_the_steps_of_each_weight(stage):
+    from deepspeed.ops.adam import FusedAdam
+
+    def loop(job):
+        for batch in range(6):
+            job.backward(batch, spare=batch > 2)
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+
+    def objects(model):
+        kind = kinds.pop(0)
+        return [kind(model.parameters(), lr=0.01, eps=1e-3, weight_decay=0.1)]
+
+    kinds = [FusedAdam, torch.optim.AdamW]  # for the engine, and for plain torch
+    assert_same(loop, objects, stage=stage)

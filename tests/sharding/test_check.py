@@ -30,6 +30,26 @@ def test_weights_of_equal_size_are_not_mixed_up_silently(launch, tmp_path):
     assert "optional_modules=[tower, twin]" in job.stderr
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("zero", "budget", "then", "place"),
+    [
+        (RELEASING, None, "barrier", "fewer_batches.py:17"),
+        (RELEASING, "auto", "barrier", "fewer_batches.py:17"),
+        ({"stage": 2}, None, "end", "the end of the script"),
+        ({"stage": 0}, None, "sum", "fewer_batches.py:19"),
+    ],
+)
+def test_a_rank_with_a_batch_fewer_is_named(zero, budget, then, place, launch, tmp_path):
+    """Long before `launch.timeout`."""
+    config = {"deepspeed": {"zero_optimization": zero}, "launch": {"timeout": 3000}}
+    job = launch(
+        tmp_path, config | {"memory_budget": budget}, "fewer_batches.py", then, timeout=150
+    )
+    assert job.status == 2, job.stderr
+    assert re.search(f"Rank 1 has run fewer batches than rank 0: it waits at .*{place}", job.stderr)
+
+
 class Parts(nn.Module):
     def __init__(self, **parts):
         super().__init__()

@@ -175,6 +175,24 @@ def test_gaps_in_the_allocator_do_not_add_up_over_the_tokens(monkeypatch):
     assert 0.8 * limit < max(seen) <= 1.02 * limit
 
 
+def test_memory_that_each_token_reuses_is_not_given_back(monkeypatch):
+    engine, plain = with_twin(models.llama(8))
+    limit, cache, shrinks = 4 * size(engine), [], []
+    room = ours("integration.steps").memory().keeper.room
+
+    def note(ids, scores):
+        cache[:] = [0.4 * limit]
+        return scores
+
+    set_memory(monkeypatch, limit)
+    monkeypatch.setattr(room.meter, "peak", lambda: room.meter.in_use() + 0.4 * limit)
+    monkeypatch.setattr(room.meter, "footprint", lambda: room.meter.in_use() + sum(cache))
+    monkeypatch.setattr(room.meter, "shrink", lambda: shrinks.append(cache.clear()))
+    found = generate(engine.module, 30, logits_processor=[note])
+    torch.testing.assert_close(found, generate(plain, 30))
+    assert len(shrinks) <= 3
+
+
 def test_a_script_that_gathers_by_itself(gathered):
     engine, plain = with_twin(models.llama(2))
     with deepspeed.zero.GatheredParameters(list(engine.parameters())):

@@ -127,9 +127,11 @@ def test_a_signal_sent_to_all_nodes_is_passed_on_once_and_two_sigterms_do_not_ki
     assert (signals.counts, signals.stop, signals.kill) == ({"SIGUSR1": 1}, signal.SIGTERM, False)
 
 
-def test_an_unfinished_nccl_collective_is_a_wait(monkeypatch):
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+def test_an_unfinished_nccl_collective_is_a_wait(backend, monkeypatch):
     status = {"last_enqueued_collective": "8", "last_completed_collective": "7"}
-    dumps = {collectives.NCCL: {"pg_status": {"0": status}}, collectives.GLOO: {}}
+    dumps = {backend: {"pg_status": {"0": status}}, collectives.GLOO: {}}
+    monkeypatch.setattr(collectives, "_backends", lambda: set(dumps))
     monkeypatch.setattr(collectives, "_read", lambda recorder, entries: dumps[recorder])
     counted = collectives.Collectives()
     assert counted.refresh() and not counted.refresh() and counted.unfinished()

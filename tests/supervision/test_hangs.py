@@ -1,11 +1,19 @@
 """The watchdog ends a job whose ranks wait for one another, and no other."""
 
+import subprocess
+import sys
+import textwrap
 import time
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
+
+from tests.support import ROOT
 
 
 @pytest.mark.long
+@pytest.mark.newest
 def test_the_rank_that_differs_is_shown(start):
     job = start(
         """
@@ -127,3 +135,73 @@ def test_compiling_building_and_long_work_of_all_ranks_are_not_hangs(start):
     (job.folder / "continued").touch()
     job.ends_with(0)
     assert "rank 1 is compiling" in job.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recorder", [None, 0], ids=["seen", "unseen"])
+@pytest.mark.newest
+def test_a_rank_that_spins_ends_the_job_at_the_hard_timeout(start, recorder):
+    job = start(
+        """
+        import torch, torch.distributed as dist
+        def on_a_stuck_kernel():
+            while True: pass
+        mark("imported")
+        wait_for(f"imported-{1 - RANK}")
+        dist.init_process_group("gloo")
+        print(dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.total_seconds())
+        dist.barrier()
+        if RANK == 1 or "TORCH_FR_BUFFER_SIZE" in os.environ:
+            on_a_stuck_kernel()
+        dist.barrier()
+        """,
+        env={"TORCH_FR_BUFFER_SIZE": recorder},
+        timeout=2,
+        hard_timeout=6,
+        grace=0.5,
+    )
+    job.ends_with(1)
+    cause = job.cause()
+    assert cause.kind == "hang" and "launch.hard_timeout (6 s)" in cause.headline
+    assert f"working at {job.line_of('while True')} in on_a_stuck_kernel" in cause.message
+    assert recorder == 0 or (cause.rank == 1 and "rank 0 is waiting at" in cause.message)
+    assert float(job.stdout.split()[0]) == (6 if recorder == 0 else 24 * 24 * 3600)
+
+
+@pytest.mark.long
+def test_ranks_that_each_get_on_by_themselves_outlive_the_hard_timeout(start):
+    job = start(
+        """
+        import torch, torch.distributed as dist
+        mark("imported")
+        wait_for(f"imported-{1 - RANK}")
+        dist.init_process_group("gloo")
+        dist.barrier()
+        for number in range(80):
+            time.sleep(0.1)
+        """,
+        timeout=2,
+        hard_timeout=4,
+    )
+    job.ends_with(0)
+
+
+@pytest.mark.skipif(Version(version("torch")) < Version("2.15"), reason="make test-newest runs it")
+@pytest.mark.newest
+def test_a_backend_with_a_recorder_of_its_own_is_read():
+    """As nccl2 has from torch 2.15 on. That needs a GPU, so the fake backend gets its hook."""
+    script = """
+        import torch, torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        from launcher.supervision.in_rank.collectives import Collectives
+
+        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        hook = torch._C._distributed_c10d.FlightRecorderHook.attach(dist.group.WORLD, [0, 1])
+        watch = Collectives()
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1))
+            print(watch.refresh(), watch.refresh())
+        """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert done.stdout.split() == ["True", "False"] * 3, done.stderr

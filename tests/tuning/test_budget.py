@@ -364,3 +364,17 @@ def test_a_block_that_changes_itself_is_always_recomputed(reentrant):
     model = Net(functools.partial(round_each, reentrant=reentrant), block=Counts, layers=2)
     assert parity(model, vectors, steps=5).error < 1e-4
     assert [block.calls for block in model.blocks] == [10, 10]
+
+
+@pytest.mark.ranks(EAGER)
+def test_an_evaluation_in_inference_mode_amid_an_accumulation():
+    seeds = []
+
+    def loss(model, batch):
+        seeds.append(model)
+        if hasattr(model, "module") and seeds.count(model) % 3 == 0:  # the engine, with sums held
+            with torch.inference_mode():
+                model(**on_device(tokens(0, length=40)))
+        return default_loss(model, batch)
+
+    assert parity(llama(), tokens, loss=loss, gradient_accumulation_steps=3, steps=5).error < 1e-3

@@ -130,3 +130,21 @@ def test_diffusers_average_finds_deepspeed(tmp_path, monkeypatch):
         assert importlib.import_module("diffusers.training_utils").EMAModel().step()
     finally:
         del sys.modules["diffusers"], sys.modules["diffusers.training_utils"]
+
+
+def test_files_on_an_hf_mount_are_not_mapped(monkeypatch):
+    folder = saved(plain := models.llama(2), "mounted")
+    monkeypatch.setattr(transformers.modeling_utils, "_is_on_hf_mount", bool, raising=False)
+    monkeypatch.setattr("safetensors.torch.load_file", None)
+    Accelerator()
+    torch.testing.assert_close(whole(load(folder)), whole(plain), rtol=0, atol=0)
+
+
+def test_a_parameter_can_be_made_of_a_sharded_weight():
+    folder = saved(plain := models.llama(2), "rewrapped")
+    Accelerator()
+    weight = load(folder).lm_head.weight
+    for source in weight, weight.data:
+        made = torch.nn.Parameter(source)
+        assert type(made) is torch.nn.Parameter
+        torch.testing.assert_close(made.cpu(), plain.lm_head.weight, rtol=0, atol=0)

@@ -25,6 +25,8 @@ class Room:
         self._measuring: tuple[int, float] | None = None
         # In use before the first of a run of calls.
         self._start: int | None = None
+        # Before the last call, less the kept weights. None if memory has been given back since.
+        self._footprint: int | None = None
         # In `generate`: the sizes of each module's first call, which has the whole prompt.
         self.prompts: dict[Hashable, Sizes] | None = None
 
@@ -62,19 +64,33 @@ class Room:
         is_rough = growth(sizes, frugal.sizes) > MOST_GROWTH or not frugal.is_exact
         if is_rough and room < wanted and not is_decoding:
             return None
-        # A growing cache splits the allocator's free blocks, so a call may reuse none of them.
-        if room > 0 and self.meter.footprint() - held + min(room, wanted) + need > self._limit:
-            self.meter.shrink()
+        if room > 0:
+            self._shrink_if_needed(held, min(room, wanted), need)
         return max(room, 0)
+
+    def _shrink_if_needed(self, held: int, to_hold: float, need: float) -> None:
+        """On a GPU that waits for the device, and the next call has to get its memory anew.
+
+        A call reuses the allocator's free blocks. But a growing cache splits them, so the footprint
+        is taken to grow as it did in the last call.
+        """
+        footprint = self.meter.footprint()
+        earlier, self._footprint = self._footprint, footprint - held
+        gaps = 0 if earlier is None else max(self._footprint - earlier, 0)
+        reusable = footprint - self.meter.in_use()
+        if self._footprint + to_hold + max(need - reusable, 0) + gaps > self._limit:
+            self.meter.shrink()
+            self._footprint = None
 
     def measure(self) -> None:
         """The call that was last asked about, and what the script does until the next."""
         self.meter.watch_peak()
+        self._footprint = None
         self._measuring = self.meter.in_use(), compiles.seconds()
 
     def end(self) -> None:
         """The run of calls is over. A measurement that is open has seen more than a call."""
-        self._measuring = self._start = None
+        self._measuring = self._start = self._footprint = None
 
     def _sizes(self, module: Hashable, inputs: dict[Any, Any]) -> Sizes:
         if self.prompts is None:
