@@ -9,9 +9,11 @@ import faulthandler
 import gc
 import hashlib
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
+import random
 import re
 import signal
 import socket
@@ -60,6 +62,16 @@ def result_of(error: BaseException) -> Result:
     return Result(outcome, f"{type(error).__name__}: {error}"[:600])
 
 
+# Below those that the kernel hands out, which another job could take before rank 0 listens.
+_ports = itertools.cycle(random.sample(range(20000, 32000), 4000))
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
 def log_of(folder: Path, name: str, rank: int) -> Path:
     return folder / f"{hashlib.sha1(name.encode()).hexdigest()[:12]}.{rank}.log"
 
@@ -69,8 +81,7 @@ class Running:
         self.job, self.began = job, time.monotonic()
         self.deadline = self.began + seconds
         self._folder = tempfile.TemporaryDirectory(prefix="fork-", ignore_cleanup_errors=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = next(filter(_is_free, _ports))
         context = multiprocessing.get_context("fork")
         self.processes = [
             context.Process(target=self._run, args=(rank, port, logs, seconds))

@@ -8,7 +8,7 @@ from tests.support import ROOT, mylaunch
 
 pytestmark = pytest.mark.long
 CASES = {
-    "architectures": ["wav2vec2", "bert", "llava"],
+    "architectures": ["wav2vec2", "bert", "llava", "decision_transformer", "bit", "hubert"],
     "adapters": [
         *("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "TRAINABLE_TOKENS"),
         "LORA, on the embeddings",

@@ -30,6 +30,7 @@ SHARDED_EARLY = "_mylaunch_sharded_early"
 class Build:
     # Set if the model is sharded though transformers knows of no config yet.
     early_dtype: torch.dtype | None = None
+    from_files: bool = False
 
 
 _build: contextvars.ContextVar[Build | None] = contextvars.ContextVar("build", default=None)
@@ -63,14 +64,37 @@ def as_the_script_asks(original: Any, plugin: Any, enable: bool = False) -> Iter
 def note_the_build(original: Any) -> Any:
     @functools.wraps(original.__func__)
     def build(*args: Any, **kwargs: Any) -> Any:
-        token = _build.set(Build(early_dtype()))  # a model may load its parts by themselves
+        outer, from_files = _build.get(), original.__name__ == "from_pretrained"
+        # A model may build or load its parts by themselves.
+        token = _build.set(Build(early_dtype(), from_files or bool(outer and outer.from_files)))
         try:
-            with own_part.building(from_files=original.__name__ == "from_pretrained"):
+            with own_part.building(from_files=from_files):
                 return original.__func__(*args, **kwargs)
         finally:
             _build.reset(token)
 
     return classmethod(build)
+
+
+@wraps("transformers.initialization", "no_init_weights")
+@contextlib.contextmanager
+def only_the_models_own(original: Any) -> Iterator[None]:
+    """A sharded `from_config` turns off the layers' initialization too, and runs only the model's.
+
+    A weight that the model leaves to its layer then holds whatever was in its memory.
+    """
+    from transformers import PreTrainedModel
+
+    build = _build.get()
+    if build is None or build.from_files:
+        with original():
+            yield
+        return
+    own, PreTrainedModel.init_weights = PreTrainedModel.init_weights, lambda model: None
+    try:
+        yield
+    finally:
+        PreTrainedModel.init_weights = own
 
 
 @wraps("transformers.integrations.deepspeed", "is_deepspeed_zero3_enabled")

@@ -6,6 +6,7 @@ https://github.com/huggingface/accelerate/pull/2460
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py
 """
 
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -113,6 +114,19 @@ def keep_given_values(original: Any, fn: Any, target_fp_dtype: Any, target_devic
         return tensor
 
     return construct
+
+
+@wraps(PARTITION, "get_new_tensor_fn_for_dtype", "target_fp_dtype", "target_device")
+def keep_data_given_to_tensor(original: Any, target_fp_dtype: Any, target_device: Any) -> Any:
+    """Init takes the argument of `torch.Tensor([1, 2])` for a shape, and fills it with nothing."""
+    of_shape = original(target_fp_dtype=target_fp_dtype, target_device=target_device)
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or isinstance(args[0], numbers.Integral | torch.Size):
+            return of_shape(cls, *args, **kwargs)
+        return torch.as_tensor(args[0], dtype=torch.get_default_dtype(), device=target_device)
+
+    return new
 
 
 @wraps(ENGINE, "DeepSpeedEngine._configure_distributed_model", "model")

@@ -21,7 +21,7 @@ from .weight import record_of
 @wraps("deepspeed.utils.torch", "register_grad_hook", "param", "hook")
 def reduce_in_turn(original: Any, param: Any, hook: Any) -> Any:
     """Python cannot free a cycle through such a hook. ZeRO keeps the handle, so that holds it."""
-    is_zeros = hook.__module__.startswith("deepspeed.runtime.")
+    is_zeros = hook.__module__.startswith(("deepspeed.runtime.", "deepspeed.utils.nvtx"))
     weak = weakref.ref(hook) if is_zeros else lambda: hook
 
     def gradient_is_ready(weight: Any) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..errors import Refusal
 from ..runtime.callers import KNOW_OF_SHARDS, in_script
-from ..runtime.zero import is_gathered, name_of
+from ..runtime.zero import PARTITION, is_gathered, name_of
 from . import exports, quorum, shards
 from .write_log import version_of
 
@@ -277,6 +277,8 @@ def _caller_knows_of_shards() -> bool:
         if module.partition(".")[0] == "torch":
             if frame.f_code.co_name == "_apply":  # Module.to moves the placeholder alone
                 return True
+        elif module == PARTITION and frame.f_code.co_name == "wrapper":
+            pass  # zero.Init's, round a constructor that may be torch's, as in `weight_norm`
         elif module not in (__name__, "copy") and frame.f_code.co_name != "__deepcopy__":
             return module.startswith(KNOW_OF_SHARDS)
         frame = frame.f_back

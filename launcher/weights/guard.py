@@ -16,7 +16,13 @@ import torch
 
 from ..runtime.callers import KNOW_OF_SHARDS
 from ..runtime.seams import never_compiled, replaces, wraps
-from ..runtime.zero import PARTITION, Module, is_gathered, outside_inference_mode
+from ..runtime.zero import (
+    GATHERED_BY_SCRIPT,
+    PARTITION,
+    Module,
+    is_gathered,
+    outside_inference_mode,
+)
 from ..sharding import probing
 from . import access, empty_errors, exchange, exports, write_log
 from .access import MODIFIABLE, Weight
@@ -125,6 +131,9 @@ def with_plain_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def gather(original: Any, context: Any) -> None:
     if not context.enabled:
         return
+    if all(_is_served_by_an_outer(context, weight) for weight in context.params):
+        context.enabled = False  # DeepSpeed would raise, as it does for HuBERT's initialization
+        return
     was_busy = exchange.place.busy
     exchange.place.mark(busy=True)
     try:
@@ -133,7 +142,12 @@ def gather(original: Any, context: Any) -> None:
     finally:
         exchange.place.busy = was_busy
     for weight in context.params if context.src_rank is not None else ():
-        vars(weight)[MODIFIABLE] = True
+        vars(weight)[MODIFIABLE] = context.src_rank
+
+
+def _is_served_by_an_outer(context: Any, weight: Any) -> bool:
+    is_inside = vars(weight).get(GATHERED_BY_SCRIPT, 0) > 0
+    return is_inside and context.src_rank in (None, vars(weight).get(MODIFIABLE))
 
 
 @wraps(PARTITION, "GatheredParameters.__exit__")

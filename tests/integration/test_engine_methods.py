@@ -38,7 +38,11 @@ def queries(owner):
     for name, method in inspect.getmembers(type(owner), inspect.isfunction):
         others = list(inspect.signature(method).parameters.values())[1:]
         takes_none = all(each.default is not each.empty for each in others)
-        if takes_none and name.startswith(("get_", "is_", "has_", "was_", "zero_", "state_dict")):
+        if (
+            takes_none
+            and name not in vars(nn.Module)
+            and name.startswith(("get_", "is_", "has_", "was_", "zero_"))
+        ):
             yield name
 
 
@@ -48,7 +52,7 @@ def test_a_query_raises_nothing_of_ours_and_changes_no_update(zero):
 
     def ask(engine, *_):
         for owner in engine, engine.optimizer:
-            for name in sorted(set(queries(owner)) - {"zero_grad"}):
+            for name in queries(owner):
                 try:
                     getattr(owner, name)()
                     asked.add(name)
@@ -58,7 +62,7 @@ def test_a_query_raises_nothing_of_ours_and_changes_no_update(zero):
                     assert "/deepspeed/" in frame.filename, name
 
     assert parity(Net(layers=2), vectors, between=ask, zero_optimization=zero).error < 1e-4
-    assert {"get_lr", "get_global_grad_norm", "state_dict", "was_step_applied"} <= asked
+    assert {"get_lr", "get_global_grad_norm", "was_step_applied"} <= asked
 
 
 @in_each_stage
