@@ -96,7 +96,7 @@ def skip_unwanted_cache(model: Module) -> bool:
 
 
 def _without_cache(model: Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    if kwargs.get("labels") is None or len(args) > 2:
+    if kwargs.get("labels") is None or len(args) > 2 or not torch.is_grad_enabled():
         return None
     if any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS):
         return None

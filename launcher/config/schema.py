@@ -90,7 +90,7 @@ class Tuning(Section):
     )
     skip_kv_cache: bool = Field(
         True,
-        description="Build no key-value cache in a call that has `labels` and asks for no cache.",
+        description="Build no key-value cache in a training call with `labels` that asks for none.",
     )
 
 
@@ -194,7 +194,7 @@ class Config(Section):
     optimizer_step: Literal["auto", "script", "backward"] = Field(
         "auto",
         description="Where an accelerate script takes its step: at its own `optimizer.step()`, or "
-        "in `accelerator.backward`. `auto`: the first, unless it never makes that call.",
+        "in `accelerator.backward`. `auto`: the first, and a script without that call is stopped.",
     )
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
         "auto", description="`auto` leaves it to the DeepSpeed config and the script."

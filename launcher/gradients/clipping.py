@@ -10,17 +10,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from ..errors import Refusal
 from ..runs import recorder
 from ..runtime import ranks
 from ..runtime.callers import in_script
-from ..runtime.seams import wraps
+from ..runtime.seams import changed, wraps
 from ..sharding.weight import RECORD
 from . import tensor
-from .store import Gradients, Phase
+from .store import Gradients, Phase, between_micro_batches
 
 KEY = "deepspeed.gradient_clipping"
 CLIP_GRAD = "torch.nn.utils.clip_grad"
@@ -29,9 +29,14 @@ EPSILON = 1e-6
 
 
 class Clipping:
-    def __init__(self, limit: float, gradients: Gradients | None, *, is_default: bool) -> None:
+    def __init__(
+        self, limit: float, gradients: Gradients | None, *, is_default: bool, is_forced: bool
+    ) -> None:
         """`limit` is the engine's `gradient_clipping`. There are no `gradients` at stage 0."""
         self.limit, self.gradients, self.is_default = limit, gradients, is_default
+        self._is_forced = is_forced
+        # Why only DeepSpeed can clip in this job, if so.
+        self.is_deepspeeds: str | None = None
         self._is_the_scripts = self._has_told = False
         # The 2-norm of all gradients that the script last got, and the limit that it then used.
         self.total: torch.Tensor | None = None
@@ -41,10 +46,13 @@ class Clipping:
         """Whether the script's clipping runs. `limit` is None unless it is on the 2-norm."""
         is_typed = self.limit > 0 and not self.is_default
         if is_typed and not self._is_the_scripts and limit not in (None, self.limit):
-            ranks.warn(
-                f"{in_script('The script')} clips at {limit}, but {KEY} is {self.limit}, and that "
-                f"holds. For the script's limit, pass --set {KEY}=auto."
-            )
+            clip = f"{in_script('The script')} clips at {limit}"
+            if not self._is_forced:
+                raise Refusal(
+                    f"{clip}, and {KEY} is {self.limit}. For the script's limit, pass --set "
+                    f"{KEY}=auto. For the config's, --set {KEY}={self.limit}."
+                )
+            ranks.tell(f"{clip}, and --set {KEY}={self.limit} overrides that.")
             return False
         if not self._is_the_scripts and (limit is not None or not is_typed):
             self._is_the_scripts = True
@@ -53,11 +61,19 @@ class Clipping:
                 ranks.tell(f"{KEY} is 0, so only the script's own clipping runs.")
         return True
 
+    def require_deepspeeds_own(self, limit: float | None) -> None:
+        """Where the script's clip can do nothing. `limit` is None unless it is on the 2-norm."""
+        clip = f"{in_script('The script')} clips, but {self.is_deepspeeds} only DeepSpeed can"
+        if limit is None:
+            raise Refusal(f"{clip}, and only by the 2-norm. Clip by that, or use plain ZeRO.")
+        if limit != self.limit and not (self._is_forced and self.limit):
+            raise Refusal(f"{clip}. Pass --set {KEY}={limit}, or put that key in the config.")
+
     def clip(self, weights: list[Any], limit: float, norm: torch.Tensor) -> None:
         store = self.gradients
         assert store
         if store.phase is not Phase.COMPLETE:
-            return tensor.warn_of_a_late_use(store)
+            raise store.without_values()
         if not self.allows(limit):
             return None
         factor = (limit / (norm.to(store.device, torch.float32) + EPSILON)).clamp(max=1)
@@ -87,29 +103,24 @@ class Clipping:
                 store.apply_factor()
         if store and not self._is_the_scripts:
             self._tell_if_the_default_bites()
+        if limit and (scaler := getattr(engine.optimizer, "torch_autocast_gradscaler", None)):
+            limit *= scaler.get_scale()  # ZeRO clips before it takes that scale out
         with contextlib.ExitStack() as changes:
             if limit != self.limit:
-                changes.enter_context(patch.object(engine._config, "gradient_clipping", limit))
+                changes.enter_context(changed(engine._config, "gradient_clipping", limit))
                 if hasattr(engine.optimizer, "clip_grad"):
-                    changes.enter_context(patch.object(engine.optimizer, "clip_grad", limit))
+                    changes.enter_context(changed(engine.optimizer, "clip_grad", limit))
             yield
 
     def _tell_if_the_default_bites(self) -> None:
-        if self.gradients and self.is_default and not self._has_told:
+        if self.gradients and self.is_default and self.limit and not self._has_told:
             norm = float(self.gradients.total_norm())
             if self.limit < norm < math.inf:
                 self._has_told = True
                 ranks.tell(
-                    f"A gradient norm of {norm:.3g} is clipped to {self.limit}, as by default "
-                    f"under DeepSpeed. To train without clipping, pass --set {KEY}=0."
+                    f"A gradient norm of {norm:.3g} is clipped to {self.limit}, DeepSpeed's "
+                    f"default. To train without clipping, pass --set {KEY}=0."
                 )
-
-
-def warn_of_an_early_clip() -> None:
-    ranks.warn(
-        f"{in_script('The script')} clips between two micro-batches of a step, where ZeRO has no "
-        "whole gradients. Only a clip after the last one counts."
-    )
 
 
 def _clipping_of(weight: Any) -> Clipping | None:
@@ -157,11 +168,13 @@ def clip_by_norm(
         if clipping is None or limit == math.inf:
             plain = [weight for weight in weights if not isinstance(weight.grad, tensor.Gradient)]
             original(plain, max_norm, total_norm, *args, **kwargs)
+        elif clipping.is_deepspeeds:
+            clipping.require_deepspeeds_own(limit)
         elif clipping.gradients is None:
             if clipping.allows(limit):
                 original(weights, max_norm, total_norm, *args, **kwargs)
         elif clipping.gradients.phase is Phase.ACCUMULATING:
-            warn_of_an_early_clip()
+            raise between_micro_batches("clip_grad_norm_")
         elif with_gradients := [weight for weight in weights if weight.grad is not None]:
             clipping.clip(with_gradients, limit, total_norm)
 
@@ -171,5 +184,7 @@ def clip_by_norm(
 def clip_by_value(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
     parameters = _listed(parameters)
     for clipping in filter(None, dict.fromkeys(map(_clipping_of, parameters))):
+        if clipping.is_deepspeeds:
+            clipping.require_deepspeeds_own(None)
         clipping.allows(None)
     original(parameters, *args, **kwargs)

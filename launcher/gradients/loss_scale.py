@@ -17,6 +17,7 @@ class LossScale:
         # The weights whose gradients are shown in float32, and the scale that those had.
         self._shown: list[Any] = []
         self._scale = 1.0
+        self._overflow: Any = 0
 
     @classmethod
     def of(cls, engine: Any) -> "LossScale | None":
@@ -43,10 +44,14 @@ class LossScale:
         self._shown = [weight for weight in weights if weight.grad is not None]
         for weight in self._shown:
             weight.grad.data = weight.grad.float() / self._scale
+        # 0, or NaN after an overflow. As with a GradScaler, a later edit does not hide that.
+        self._overflow = sum(weight.grad.sum() * 0 for weight in self._shown)
 
     @torch.no_grad()
     def put_back(self) -> None:
         """Before the step, or a further backward."""
         while self._shown:
             if (weight := self._shown.pop()).grad is not None:
-                weight.grad.data = (weight.grad.float() * self._scale).to(weight.dtype)
+                weight.grad.data = (weight.grad.float() * self._scale + self._overflow).to(
+                    weight.dtype
+                )

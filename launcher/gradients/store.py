@@ -47,8 +47,12 @@ class Gradients:
         self._unseen = [not weight._post_accumulate_grad_hooks for weight in self.weights]
         # How often they have been complete, and how often they have changed in any way.
         self.window = self._version = 0
-        # Whether the script has asked for values when the step had used them up.
-        self.were_wanted_late = False
+        # Under accelerate they are the script's to drop, and it expects them after any backward.
+        self.are_the_scripts = False
+        self.on_read: Callable[[], None] = lambda: None
+        # In plain torch these would still have the gradient that a step has used up here.
+        self._used_up: set[Any] = set()
+        self._overflow: torch.Tensor | None = None
         self._are_hidden = False
         # What `weight.grad` gives in this window, and the whole copies that the script still holds.
         self.tensors: dict[Any, torch.Tensor] = {}
@@ -71,7 +75,7 @@ class Gradients:
             self._reopen()
         if self.phase is not Phase.ACCUMULATING:  # the script may have read or changed them
             streams.follow_the_current(self.layout.optimizer)
-        self.phase = Phase.ACCUMULATING
+        self.phase, self._dropped = Phase.ACCUMULATING, set()
 
     def _reopen(self) -> None:
         """The script has left out the step. The gradients that it has kept are added to."""
@@ -99,6 +103,8 @@ class Gradients:
         own_use = torch.tensor(used, dtype=torch.float64).to(self.device, non_blocking=True)
         both = norms.over_ranks(torch.stack([self._own_norms(2), own_use]), 2, self.layout)
         self._norms, self._stale = {2: both[0].float()}, set()
+        if getattr(self.layout.optimizer, "dynamic_loss_scale", False):
+            self._overflow = ~both[0].isfinite().all()
         # As a rule this rank has used all weights, and then it need not wait for the device.
         self._use_by_any_rank, self._unused = both[1], set() if all(used) else None
         self._changed()
@@ -109,19 +115,45 @@ class Gradients:
             self._await_readers()
             for weight in self._dropped:
                 self._put(weight, torch.zeros_like(self.piece(weight)))
+        if self._edited and self.has_overflowed():
+            for weight in self.weights:
+                self._put(weight, torch.full_like(self.piece(weight), torch.inf))
         if self._edited:
             self.layout.gradients_changed([self.layout.pieces[w] for w in self._edited])
 
-    def stepped(self) -> None:
+    def has_overflowed(self) -> bool:
+        """In the backward. As with a GradScaler, a later edit does not hide it."""
+        return self._overflow is not None and bool(self._overflow)
+
+    def stepped(self, *, stay: bool) -> None:
+        """They `stay` until the script drops them, unless the step is one that does so too."""
         self.phase = Phase.STEPPED
+        self._used_up = set(self.weights) - self.absent() if stay else set()
         self._version += 1
         self._wholes.clear()
         for record in self._records:
             record.got_gradient = False
 
     def forget_the_stepped(self) -> None:
-        if self.phase is Phase.STEPPED:
+        if self.phase is Phase.STEPPED and not self._used_up:
             self.phase = Phase.EMPTY
+
+    def are_left(self, weights: list[Any]) -> bool:
+        """Whether one of these would have a gradient in plain torch, though it has none here."""
+        is_zeroed = (vars(weight)[RECORD].got_gradient for weight in weights)
+        return not self._used_up.isdisjoint(weights) or any(is_zeroed)
+
+    def require_whole_sums(self, weights: list[Any]) -> None:
+        if self._used_up and not self._used_up.isdisjoint(weights):
+            raise not_dropped()
+
+    def without_values(self) -> Refusal:
+        if self.phase is Phase.ACCUMULATING:
+            return between_micro_batches("A use of weight.grad")
+        return Refusal(
+            f"{in_script('The script')} uses a gradient that a step or a later backward has used "
+            "up. Use it before that, or keep a copy: weight.grad.clone()."
+        )
 
     def fingerprint(self) -> int:
         """Ranks that have changed or dropped different gradients get different numbers."""
@@ -130,7 +162,8 @@ class Gradients:
 
     @property
     def are_shown(self) -> bool:
-        return self.phase in (Phase.COMPLETE, Phase.STEPPED) and not self._are_hidden
+        is_absent = self.phase is Phase.ACCUMULATING and not self.are_the_scripts
+        return not (self.phase is Phase.EMPTY or is_absent or self._are_hidden)
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
@@ -142,6 +175,8 @@ class Gradients:
             self._are_hidden = outer
 
     def has(self, weight: Any) -> bool:
+        if self.phase is Phase.ACCUMULATING:
+            return True
         return weight not in self._dropped and weight not in self._unused_by_all()
 
     def absent(self) -> set[Any]:
@@ -149,13 +184,20 @@ class Gradients:
         return self._dropped | self._unused_by_all()
 
     def are_all_dropped(self) -> bool:
-        return len(self._dropped) == len(self.weights)
+        return bool(self._dropped) and len(self.absent()) == len(self.weights)
 
     def drop(self, weight: Any) -> None:
+        if self.phase is Phase.ACCUMULATING:
+            raise between_micro_batches("zero_grad()")
         self._dropped.add(weight)
+        self._used_up.discard(weight)
+        if self.phase is Phase.STEPPED:
+            vars(weight)[RECORD].got_gradient = False
 
-    def take_back_drops(self) -> None:
-        self._dropped.clear()
+    def zeroed(self, weight: Any) -> None:
+        """Zeros count as a gradient in the next step, also if no backward adds to them."""
+        self._used_up.discard(weight)
+        vars(weight)[RECORD].got_gradient |= self.are_the_scripts
 
     def _unused_by_all(self) -> set[Any]:
         if self._unused is None:
@@ -165,6 +207,8 @@ class Gradients:
 
     def norms(self, weights: list[Any], order: float) -> torch.Tensor | None:
         """None if they need the other ranks, and those do not come."""
+        if self.phase is Phase.ACCUMULATING:
+            raise self.without_values()
         is_known = order in self._norms and self._stale.isdisjoint(weights)
         if not is_known and self.phase is Phase.COMPLETE:
             if not quorum.all_come_soon(f"norms/{order}"):
@@ -209,6 +253,8 @@ class Gradients:
     def whole(self, weight: Any) -> torch.Tensor:
         if (whole := self.held_whole(weight)) is not None:
             return whole
+        self.require_whole_sums([weight])
+        self.on_read()
         piece = self.layout.pieces[weight]
         with torch.inference_mode(False):
             if quorum.all_come_soon(f"gradient/{self.index[weight]}"):
@@ -330,6 +376,20 @@ class Gradients:
         raw, scale = self._raw(weight), self.layout.loss_scale
         raw.copy_((piece if scale == 1 else piece.float() * scale).view(raw.shape))
         self._edited[weight] = None
+
+
+def not_dropped() -> Refusal:
+    return Refusal(
+        f"{in_script('The script')} has not dropped the last step's gradients. Plain torch would "
+        "add to them, and DeepSpeed would not. Call optimizer.zero_grad() after each step."
+    )
+
+
+def between_micro_batches(what: str) -> Refusal:
+    return Refusal(
+        f"{in_script(what)} comes between two micro-batches of a step, where ZeRO has no whole "
+        "gradients. Put it under `if accelerator.sync_gradients:`."
+    )
 
 
 def dtype_of(weight: Any) -> torch.dtype:

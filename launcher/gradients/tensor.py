@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from ..runtime import ranks
-from ..runtime.callers import in_script
+from ..runtime.callers import KNOW_OF_SHARDS
 from ..runtime.seams import never_compiled, replaces
 from ..runtime.zero import full_shape
 from ..sharding.weight import RECORD
@@ -86,15 +85,18 @@ def store_of(weight: Any) -> Gradients | None:
 def whole_gradient(original: Any) -> property:
     @never_compiled
     def get(weight: Any) -> Any:
-        if (store := store_of(weight)) is None:
+        if (store := store_of(weight)) is None or _is_zeros_own(store, sys._getframe(1)):
             return original.__get__(weight)
-        # torch.compile describes the gradient of each weight, also if the code does not use it.
-        is_described = sys._getframe(1).f_code.co_name == "safe_grad"
-        return _gradient(store, weight) if not is_described and store.has(weight) else None
+        # torch.compile describes each weight's gradient, and `Module.to` moves it, used or not.
+        caller = sys._getframe(1).f_code.co_name
+        is_idle = caller == "safe_grad" or (
+            caller == "_apply" and store.phase is not Phase.COMPLETE
+        )
+        return _gradient(store, weight) if not is_idle and store.has(weight) else None
 
     @never_compiled
     def assign(weight: Any, value: Any) -> None:
-        if (store := store_of(weight)) is None:
+        if (store := store_of(weight)) is None or _is_zeros_own(store, sys._getframe(1)):
             original.__set__(weight, value)
         elif value is None:
             store.drop(weight)
@@ -102,6 +104,13 @@ def whole_gradient(original: Any) -> property:
             _assign(_gradient(store, weight), value)
 
     return property(get, assign, lambda weight: assign(weight, None))
+
+
+@never_compiled
+def _is_zeros_own(store: Gradients, caller: Any) -> bool:
+    """Between two micro-batches, DeepSpeed and the budget may still move gradients about."""
+    is_ours = caller.f_globals.get("__name__", "").startswith(KNOW_OF_SHARDS)
+    return store.phase is Phase.ACCUMULATING and is_ours and caller.f_code.co_name != "zero_grad"
 
 
 def _gradient(store: Gradients, weight: Any) -> Any:
@@ -123,10 +132,9 @@ def _assign(gradient: Gradient, value: torch.Tensor) -> None:
         raise RuntimeError(
             f"A gradient of shape {tuple(gradient.shape)} is given {tuple(value.shape)}"
         )
-    if gradient.has_values:
-        gradient.store.assign(gradient.weight, _values(value))
-    else:
-        warn_of_a_late_use(gradient.store)
+    if not gradient.has_values:
+        raise gradient.store.without_values()
+    gradient.store.assign(gradient.weight, _values(value))
 
 
 def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -193,8 +201,9 @@ def _norm(name: str, gradient: Gradient, args: Any, kwargs: dict[str, Any]) -> A
 def _edit(function: Any, name: str, gradient: Gradient, args: Any, kwargs: dict[str, Any]) -> bool:
     store, weight = gradient.store, gradient.weight
     if not gradient.has_values:
-        if name != "zero_":
-            warn_of_a_late_use(store)
+        if name != "zero_" or store.phase is not Phase.STEPPED or gradient.window != store.window:
+            raise store.without_values()
+        store.zeroed(weight)
         return True
     if name.startswith(("clamp", "clip")):
         vars(weight)[RECORD].clipping.allows(None)
@@ -210,15 +219,16 @@ def _edit(function: Any, name: str, gradient: Gradient, args: Any, kwargs: dict[
 
     args, kwargs = tree_map(own_part, (args, kwargs))
     store.edit(weight, lambda piece: function(piece, *args, **kwargs))
+    if name == "zero_":
+        store.zeroed(weight)
     return True
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Gradient):
-        if tensor.has_values:
-            return tensor.store.whole(tensor.weight)
-        warn_of_a_late_use(tensor.store)
-        return torch.zeros_like(tensor)
+        if not tensor.has_values:
+            raise tensor.store.without_values()
+        return tensor.store.whole(tensor.weight)
     if isinstance(tensor, View):
         with torch._C.DisableTorchFunctionSubclass():
             return tensor.as_subclass(torch.Tensor)
@@ -270,13 +280,3 @@ def _view(result: Any, of: Gradient, whole: torch.Tensor) -> Any:
     view = result.as_subclass(View)
     view.of, view.whole = of, whole
     return view
-
-
-def warn_of_a_late_use(store: Gradients) -> None:
-    if not store.were_wanted_late:
-        ranks.warn(
-            f"{in_script('The script')} uses gradients after the optimizer's step, which has used "
-            "them up: only their norms are left, their values are zeros, and a change does "
-            "nothing. Use or clone them before the step."
-        )
-    store.were_wanted_late = True

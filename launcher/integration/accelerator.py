@@ -22,13 +22,12 @@ from ..runtime.seams import bind, wraps
 from . import script_compile, session
 from .device import name_the_device
 from .engine import fill_auto_sizes
-from .prepared_optimizers import SeveralOptimizers, keep_the_scripts_optimizer
+from .prepared_optimizers import PreparedOptimizers
 from .resolve import PRECISION
 from .steps import step_of
-from .timing import Timing
 
 MODULE = "accelerate.accelerator"
-MICRO_BATCH = "train_micro_batch_size_per_gpu"
+MICRO_BATCH, CLIPPING = "train_micro_batch_size_per_gpu", "gradient_clipping"
 
 
 @wraps(MODULE, "Accelerator.__init__", "deepspeed_plugin", "dynamo_plugin", "dynamo_backend")
@@ -116,8 +115,10 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
         script_compile.take_over(o) if isinstance(o, torch.nn.Module) else o for o in objects
     )
     before = copy.deepcopy(config)
-    several = SeveralOptimizers(objects)
-    keep_the_scripts_optimizer(config, objects)
+    several = PreparedOptimizers(objects)
+    # accelerate would fill in 1.0, also where nobody has asked for clipping.
+    if limit_is_open := config.get(CLIPPING, AUTO) == AUTO:
+        config[CLIPPING] = 1.0 if session.current().has_auto_clipping else 0
     unknown_batch = _settle_micro_batch(accelerator, config, objects)
     for item in objects:
         if isinstance(item, torch.nn.Module):
@@ -140,24 +141,22 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
         raise
     finally:
         config.update(unknown_batch)  # a later `prepare` may bring the DataLoader
+        if limit_is_open:
+            config[CLIPPING] = AUTO
         newest = accelerator.deepspeed_engine_wrapped
         if wrapped and (_trains(wrapped) or not _trains(newest)):
             accelerator.deepspeed_engine_wrapped = wrapped
     if newest is not wrapped and _trains(newest):
         step = step_of(newest.engine)
-        setting = session.current().plan.config.optimizer_step
-        step.timing = Timing(step, setting, step.why_deepspeeds)
-        if step.clipping:  # accelerate has filled in its default
-            step.clipping.is_default = before.get("gradient_clipping", AUTO) == AUTO
+        step.start_under_accelerate(
+            accelerator.gradient_state.num_steps,
+            is_served=not _trains(wrapped),
+            limit_is_open=limit_is_open,
+        )
     if newest is not wrapped and not _trains(newest):
         # What was filled in for a frozen model must not bind the model that will be trained.
         config.clear()
         config.update(before)
-    elif newest is not wrapped and _trains(wrapped):
-        ranks.warn(
-            "This Accelerator now has two models that train, and accelerator.backward serves only "
-            "the first. Give the second an Accelerator of its own."
-        )
     return prepared
 
 

@@ -38,7 +38,9 @@ def filler(name: str) -> str:
     if name in BATCH_KEYS:
         return "the script (Trainer arguments, or its Accelerator and DataLoader), else 1"
     if name == "gradient_clipping":
-        return "the script's own clipping or the Trainer's max_grad_norm, else 1.0"
+        return "the script's own clipping or the Trainer's max_grad_norm, else 1.0 if typed as auto"
+    if name == "optimizer.params.lr":
+        return "the script (Trainer arguments or DummyOptim)"
     if name == NO_DEFAULT:
         return "the script (Trainer arguments or DummyScheduler)"
     return f"the script, else {DEFAULTS.get(name, 'the default of DeepSpeed')}"

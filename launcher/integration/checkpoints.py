@@ -34,11 +34,11 @@ def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
     saving.require_all_ranks(engine)
     with saving.engine_checkpoint.entered():
         if frozen.is_sharded_and_frozen(engine):
-            frozen.save(engine, _frozen_folder(given["save_dir"], given.get("tag")))
+            folder = _frozen_folder(given["save_dir"], given.get("tag"))
+            frozen.save(engine, folder, given.get("client_state") or {})
             return True
         step = steps.step_of(engine)
-        step.script_goes_on()
-        step.take_in_writes()
+        step.before_a_save()
         check.settle()
         steps.memory().give_back()
         return checkpoints.under_another_name_first(with_our_files, engine, *args, **kwargs)
@@ -51,14 +51,17 @@ def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> An
     if frozen.is_sharded_and_frozen(engine):
         folder = _frozen_folder(given["load_dir"], given.get("tag"))
         if frozen.is_in(folder):
-            frozen.load(engine, folder)
+            client_state = frozen.load(engine, folder)
             streams.follow_the_current(engine.optimizer)
-            return str(folder), {}
+            return str(folder), client_state
     step = steps.step_of(engine)
     step.script_goes_on()
     steps.memory().give_back()
     update, names = step.optimizers, _names(engine)
     with_state = given.get("load_optimizer_states", True) and not given.get("load_module_only")
+
+    if update and with_state:
+        update.take_in_state()
 
     def own_loader(folder: Path) -> Any:
         if update and files.is_in(folder):
@@ -86,6 +89,8 @@ def whole_state_dict(original: Any, engine: Any, *args: Any, **kwargs: Any) -> A
         return original(engine, *args, **kwargs)
 
     given = bind(original, engine, *args, **kwargs).arguments
+    if timing := steps.step_of(engine).timing:
+        timing.require_a_step("saves")
     return saving.gather(engine, on_all_ranks, bool(given.get("exclude_frozen_parameters")))
 
 

@@ -17,7 +17,7 @@ from ..compile.blocks import find_blocks, repeated
 from ..config.agreement import agree
 from ..config.settings import AUTO
 from ..errors import Refusal
-from ..optimizers.composite import Composite
+from ..optimizers.twins import Composite
 from ..runs import recorder
 from ..runtime import ranks, zero
 from ..runtime.seams import bind, is_applied, wraps
@@ -28,7 +28,7 @@ from ..sharding.model import ShardedModel
 from ..tuning import allocator, sizes
 from ..tuning.optimizer import fuse
 from ..weights import unfreezing
-from . import autos, patches, pickling, replaced, script_compile, session
+from . import autos, patches, pickling, replaced, script_compile, scripts_optimizer, session
 from .optimizer_choice import OptimizerChoice
 from .resolve import Resolved, is_issued
 from .steps import step_of
@@ -48,10 +48,9 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
 
     resolved = _resolve(_take_own_config(given), given.get("optimizer"))
     session.current().fix(resolved, "deepspeed.initialize")
-    clips_by_default = resolved.deepspeed.get("gradient_clipping") == AUTO
     config = given["config"] = _complete(resolved, call)
     _compare_with_other_ranks(config, resolved)
-    replaced.warn(resolved.settings, given)
+    replaced.refuse(resolved.settings, given)
 
     blocks = _blocks_of(model, config) if _works_by_block(resolved) else {}
     is_stage_3 = config["zero_optimization"]["stage"] == 3
@@ -76,9 +75,9 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     recorder.engine_built(engine, resolved.dynamo)
     step_of(engine).start(sharded, list(blocks), frozen, resolved.dynamo)
     if engine.basic_optimizer is not None:
-        step_of(engine).start_training(
-            choice.kind, choice.why_not, clips_by_default=clips_by_default
-        )
+        limit = resolved.settings["deepspeed", "gradient_clipping"]
+        step_of(engine).start_training(choice.members, choice.fallback_reason, limit)
+        scripts_optimizer.take_calls(step_of(engine))
     session.current().watcher.engine_built(step_of(engine))
     return result
 
@@ -138,7 +137,10 @@ def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any
         ):
             fuse(each, config)
     if "optimizer.params.lr" in autos.fill(config) and optimizer is None:
-        ranks.warn("deepspeed.optimizer.params.lr is auto and nothing sets it, so it is 0.001.")
+        raise Refusal(
+            "deepspeed.optimizer.params.lr is auto, and nothing in this script sets it. Write the "
+            "rate in the config, or pass --set deepspeed.optimizer.params.lr=RATE."
+        )
     return config
 
 

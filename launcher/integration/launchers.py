@@ -11,14 +11,13 @@ import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from ..errors import Refusal
 from ..runs import recorder
 from ..runtime import ranks, script
-from ..runtime.seams import wraps
+from ..runtime.seams import changed, wraps
 
 # The module whose `main` each command calls.
 COMMANDS = {
@@ -88,7 +87,7 @@ def in_this_process(original: Any, *args: Any, **options: Any) -> Any:
     if start is None or not _is_the_jobs_own():
         return original(*args, **options)
     os.environ.update(options.get("env") or {})
-    with patch.object(sys, "argv", [os.path.basename(args[0][0]), *map(str, args[0][1:])]):
+    with changed(sys, "argv", [os.path.basename(args[0][0]), *map(str, args[0][1:])]):
         start()
     return subprocess.CompletedProcess(args[0], 0)
 

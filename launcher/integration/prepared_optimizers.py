@@ -1,51 +1,39 @@
 """The optimizers that a script passes to `accelerator.prepare` are the ones that run.
 
-Alone, accelerate keeps only the last optimizer and the last scheduler. With offload it puts
-DeepSpeed's Adam in the place of any optimizer.
+Alone, accelerate keeps only the last optimizer and the last scheduler.
 """
 
 from typing import Any
 
 import torch
 
-from ..optimizers.composite import Composite
-from ..runtime import ranks
+from ..errors import Refusal
+from ..optimizers.kinds import Member
+from ..optimizers.twins import Composite
 from ..runtime.callers import in_script
 from ..runtime.zero import engines, weights_of
-from .stepping import wrapper_of
-
-# accelerate knows which of DeepSpeed's CPU optimizers stands for each of these.
-HAVE_A_CPU_TWIN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
-PACKAGES_WITH_TWINS = ("deepspeed", "bitsandbytes", "apex")
+from .stepping import stand_for
+from .steps import step_of
 
 
-def keep_the_scripts_optimizer(config: dict[str, Any], objects: Any) -> None:
-    optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
-    offload = config["zero_optimization"].get("offload_optimizer") or {}
-    if offload.get("device", "none") != "none" and (
-        optimizers[1:] or not all(map(_has_a_twin, optimizers))
-    ):
-        config["zero_force_ds_cpu_optimizer"] = False
-    if not any(isinstance(item, torch.nn.Module) for item in objects):
-        taken = {weight for engine in engines() for weight in engine.module.parameters()}
-        if any(weight in taken for optimizer in optimizers for weight in weights_of(optimizer)):
-            ranks.warn(
-                f"{in_script('accelerator.prepare')} has an optimizer without its model, so "
-                "DeepSpeed does not reduce gradients for it. Pass both in one call."
-            )
+def _refuse_one_without_its_model(optimizers: list[Any]) -> None:
+    taken = {weight for engine in engines() for weight in engine.module.parameters()}
+    if any(weight in taken for optimizer in optimizers for weight in weights_of(optimizer)):
+        raise Refusal(
+            f"{in_script('accelerator.prepare')} has an optimizer without its model, so DeepSpeed "
+            "would never step it. Pass both in one call."
+        )
 
 
-def _has_a_twin(optimizer: Any) -> bool:
-    package = type(optimizer).__module__.partition(".")[0]
-    return isinstance(optimizer, HAVE_A_CPU_TWIN) or package in PACKAGES_WITH_TWINS
-
-
-class SeveralOptimizers:
+class PreparedOptimizers:
     def __init__(self, objects: tuple[Any, ...]) -> None:
         self._objects = objects
         optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
         has_model = any(isinstance(item, torch.nn.Module) for item in objects)
-        self._composite = Composite(optimizers) if has_model and optimizers[1:] else None
+        if optimizers and not has_model:
+            _refuse_one_without_its_model(optimizers)
+        are_several = has_model and optimizers[1:]
+        self._composite = Composite(list(map(Member, optimizers))) if are_several else None
 
     def as_one(self) -> tuple[Any, ...]:
         """The objects for accelerate. It passes None through."""
@@ -63,10 +51,20 @@ class SeveralOptimizers:
     def hand_out(self, accelerator: Any, prepared: tuple[Any, ...]) -> tuple[Any, ...]:
         from accelerate.scheduler import AcceleratedScheduler
 
-        if self._composite is None:
+        newest = accelerator.deepspeed_engine_wrapped
+        wrappers = [w for w in accelerator._optimizers if any(w is item for item in prepared)]
+        step = step_of(newest.engine) if newest and wrappers else None
+        if step is None or wrappers[-1].optimizer is not newest.engine.optimizer:
             return prepared
-        shared = accelerator._optimizers[-1]
-        own = {id(m.optimizer): wrapper_of(m, shared) for m in self._composite.members}
+        shared = wrappers[-1]
+        if self._composite is None:
+            for member in step.members:
+                stand_for(member, shared, step)
+            return prepared
+        own = {
+            id(member.optimizer): stand_for(member, type(shared)(shared.optimizer), step)
+            for member in step.members
+        }
         for scheduler in filter(_is_scheduler, self._objects):
             own[id(scheduler)] = AcceleratedScheduler(
                 scheduler,

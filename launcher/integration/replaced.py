@@ -1,4 +1,4 @@
-"""Say so when DeepSpeed's config has an optimizer or a scheduler in place of the script's.
+"""Stop when DeepSpeed's config has an optimizer or a scheduler in place of the script's.
 
 The Trainer then leaves its own out without a word:
 https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integrations/deepspeed.py
@@ -7,11 +7,20 @@ https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integr
 from typing import Any
 
 from ..config.settings import Settings
+from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from . import session
 
 ARGUMENTS = {"optimizer": ("optim", "optim_args"), "scheduler": ("lr_scheduler_type",)}
+# The Trainer's names for what DeepSpeed's do too.
+SAME = {
+    "adamw": ("optim=adamw_torch ", "optim=adamw_torch_fused "),
+    "warmupdecaylr": ("lr_scheduler_type=linear ",),
+    "warmuplr": ("lr_scheduler_type=constant_with_warmup ",),
+    "warmupcosinelr": ("lr_scheduler_type=cosine ",),
+}
+NO_DECAY = "the Trainer's group without weight decay"
 METHODS = {"optimizer": "create_optimizer", "scheduler": "create_scheduler"}
 
 
@@ -32,27 +41,32 @@ def note_trainer(trainer: Any) -> None:
         if not getattr(trainer, name).__module__.startswith(("transformers.", "trl.")):
             choices.setdefault(section, []).append(f"{type(trainer).__name__}.{name}")
     if trainer.args.weight_decay:
-        choices.setdefault("optimizer", []).append("the Trainer's group without weight decay")
+        choices.setdefault("optimizer", []).append(NO_DECAY)
 
 
-def warn(settings: Settings, given: dict[str, Any]) -> None:
-    """`given` are the arguments of `deepspeed.initialize`."""
-    choices, sentences = session.current().trainers_choices, []
+def refuse(settings: Settings, given: dict[str, Any]) -> None:
+    """`given` are the arguments of `deepspeed.initialize`. What the script has not typed yields."""
+    choices, conflicts = session.current().trainers_choices, []
     optimizer = given.get("optimizer")
     for section, own in ("optimizer", optimizer), ("scheduler", given.get("lr_scheduler")):
         kind = settings.get(("deepspeed", section, "type"))
-        lost = list(dict.fromkeys(choices.get(section, ())))
         if kind is None or own is not None or section not in given["config"]:
             continue
+        same = SAME.get(str(kind.value).lower(), ())
+        lost = [c for c in dict.fromkeys(choices.get(section, ())) if not f"{c} ".startswith(same)]
         if section == "scheduler" and _flattens_rates(given["config"][section], given):
             lost.append("the groups' own rates")
-        if lost:
-            sentences.append(
-                f"The config's {section} {kind.value} runs in place of {' and '.join(lost)}. For "
-                f"the script's, take `{section}` out of the DeepSpeed config ({kind.source})."
+        instead = f"in place of {' and '.join(lost)}"
+        if lost and (kind.forced or lost == [NO_DECAY]):
+            ranks.tell(f"The config's {section} {kind.value} runs {instead}.")
+        elif lost:
+            conflicts.append(
+                f"The config's {section} {kind.value} ({kind.source}) would run {instead}. For the "
+                f"script's, take `{section}` out of the DeepSpeed config. For the config's, pass "
+                f"--set deepspeed.{section}.type={kind.value}."
             )
-    if sentences:
-        ranks.warn(" ".join(sentences))
+    if conflicts:
+        raise Refusal(*conflicts)
 
 
 def _flattens_rates(scheduler: dict[str, Any], given: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from ..config.batches import SEQUENCE_GROUP, implied_accumulation, why_not_data_
 from ..config.deepspeed import script_settings
 from ..config.plan import Plan
 from ..config.schema import Tuning
-from ..config.settings import Setting, Settings, flatten, merge
+from ..config.settings import AUTO, Setting, Settings, flatten, merge
 from ..config.variables import VARIABLES, environment_settings
 from ..errors import Refusal
 from ..runs.watcher import Watcher
@@ -29,6 +29,7 @@ from .resolve import (
 
 # Inside it a library repeats what we have read already, so arguments there are no new inputs.
 library_repeats = Scope()
+CLIPPING = ("deepspeed", "gradient_clipping")
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Session:
     # The compile block, and the call that fixed it.
     fixed: tuple[dict[str, Any], str] | None = None
     has_asked: bool = False
+    # Whether a script's own config has `gradient_clipping: auto`.
+    _types_auto_clipping: bool = False
+    # The `Timing` of each engine under accelerate. It outlives the engine.
+    timings: list[Any] = field(default_factory=list)
     # The job's `Memory`, from the first engine on.
     memory: Any = None
     watcher: Watcher = field(default_factory=Watcher)
@@ -58,6 +63,11 @@ class Session:
     @functools.cached_property
     def plugin(self) -> Any:
         return blank_plugin()
+
+    @property
+    def has_auto_clipping(self) -> bool:
+        """A typed `auto` is 1.0 where the script does not clip, and an absent key is no limit."""
+        return self._types_auto_clipping or _is_auto(self.plan.settings.get(CLIPPING))
 
     def make_live(self, plugin: Any) -> None:
         """Have `plugin` share the live one's fields, so that all plugins of a process are one."""
@@ -85,12 +95,13 @@ class Session:
         """A script's own DeepSpeed config. What it says of compile holds for the process."""
         if config is None:
             return {}
-        if is_issued(config):
+        if is_ours := is_issued(config):
             config = {**config, "compile": config["compile"].users_keys}
             if called_by_a_library():
                 # TRL adds keys such as "zero_optimization.reduce_bucket_size", which do nothing.
                 config = {name: value for name, value in config.items() if "." not in name}
         settings = script_settings(config, in_script(call))
+        self._types_auto_clipping |= not is_ours and _is_auto(settings.get(CLIPPING))
         about_compile = {
             key: setting
             for key, setting in settings.items()
@@ -148,6 +159,10 @@ class Session:
             f"dynamo.{key[1]} {wanted} comes too late: the compile block was fixed as {block} by "
             f"{call}. Start the job with --set dynamo.{key[1]}={str(wanted.value).lower()}."
         )
+
+
+def _is_auto(setting: Setting | None) -> bool:
+    return setting is not None and setting.value == AUTO
 
 
 def dynamo_settings(values: dict[str, Any], source: str) -> Settings:

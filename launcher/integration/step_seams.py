@@ -53,8 +53,7 @@ def before_backward(original: Any, engine: Any) -> None:
 @wraps(ENGINE, "DeepSpeedEngine._backward_epilogue")
 def after_backward(original: Any, engine: Any) -> None:
     """DeepSpeed calls this also where the script has called `loss.backward()` itself."""
-    original(engine)
-    step_of(engine).after_backward()
+    step_of(engine).end_backward(partial(original, engine))
 
 
 @wraps(ENGINE, "DeepSpeedEngine._take_model_step")

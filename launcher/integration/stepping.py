@@ -5,51 +5,62 @@ All that a script does between those calls then comes too late:
 https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils/deepspeed.py
 """
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..gradients.clipping import warn_of_an_early_clip
-from ..runtime import ranks
+from ..errors import Refusal
+from ..gradients.store import between_micro_batches
+from ..optimizers.kinds import Member
+from ..runtime.callers import in_script
 from ..runtime.seams import wraps
 from ..runtime.zero import engines
 from .steps import Step, step_of
-from .timing import BACKWARD
 
 MODULE, ACCELERATOR = "accelerate.utils.deepspeed", "accelerate.accelerator"
-# On the wrapper of one among several optimizers: which one.
+# On accelerate's wrapper: the script's optimizer that it stands for.
 MEMBER = "_mylaunch_member"
 
 
 def _step_for(wrapper: Any) -> Step | None:
-    return next((step_of(e) for e in engines() if e.optimizer is wrapper.optimizer), None)
+    step = next((step_of(e) for e in engines() if e.optimizer is wrapper.optimizer), None)
+    return step if step and step.timing and step.members else None
+
+
+def _member_of(wrapper: Any, step: Step) -> Member:
+    return vars(wrapper).get(MEMBER) or step.members[0]
 
 
 @wraps(MODULE, "DeepSpeedEngineWrapper.backward", "loss", "sync_gradients")
 def backward(
     original: Any, wrapper: Any, loss: Any, sync_gradients: bool = True, **kwargs: Any
 ) -> None:
+    from accelerate.state import GradientState
+
     step = step_of(wrapper.engine)
     if step.timing is None:
         return original(wrapper, loss, sync_gradients=sync_gradients, **kwargs)
-    return step.timing.backward(loss, is_last=sync_gradients, **kwargs)
+    accumulation = GradientState().num_steps
+    return step.backward_by_accelerate(loss, accumulation, is_last=sync_gradients, **kwargs)
 
 
 @wraps(MODULE, "DeepSpeedOptimizerWrapper.step")
 def step(original: Any, wrapper: Any, closure: Any = None) -> Any:
+    """As without DeepSpeed, it does nothing between two micro-batches of a step."""
+    owner = _step_for(wrapper)
+    if owner and owner.timing and (wrapper.gradient_state.sync_gradients or owner.timing.is_due):
+        return _member_of(wrapper, owner).optimizer.step(*[closure] if closure else [])
     with torch.enable_grad():
-        loss = closure() if closure else None
-    if (owner := _step_for(wrapper)) and owner.timing:
-        owner.timing.step(vars(wrapper).get(MEMBER))
-    return loss
+        return closure() if closure else None
 
 
 @wraps(MODULE, "DeepSpeedOptimizerWrapper.zero_grad")
 def zero_grad(original: Any, wrapper: Any, set_to_none: bool | None = None) -> None:
-    if (owner := _step_for(wrapper)) and owner.timing:
-        owner.timing.zero_grad(vars(wrapper).get(MEMBER))
+    if owner := _step_for(wrapper):
+        owner.zero_grad(_member_of(wrapper, owner), set_to_none=set_to_none is not False)
 
 
 class Norm(float):
@@ -79,23 +90,19 @@ def clip_by_norm(
 ) -> Any:
     wrapped = getattr(accelerator, "deepspeed_engine_wrapped", None)
     owner = step_of(wrapped.engine) if wrapped else None
-    if owner and owner.clipping and owner.timing and owner.timing.is_due:
+    if owner is None or owner.timing is None or owner.clipping is None:
+        return original(accelerator, parameters, max_norm, norm_type)
+    if owner.timing.is_due and not owner.fallback_reason:
         return Norm(torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type))
-    if owner and max_norm not in (math.inf, wrapped.engine.gradient_clipping()):  # type: ignore[union-attr]
-        _warn_that_it_is_ignored(owner, max_norm)
+    if max_norm == math.inf:
+        pass
+    elif owner.timing.in_backward or owner.fallback_reason:
+        owner.clipping.require_deepspeeds_own(max_norm if norm_type == 2 else None)
+    elif owner.timing.is_accumulating:
+        raise between_micro_batches("clip_grad_norm_")
+    else:
+        return Norm(torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type))
     return original(accelerator, parameters, max_norm, norm_type)
-
-
-def _warn_that_it_is_ignored(owner: Step, max_norm: float) -> None:
-    if owner.timing and owner.timing.mode != BACKWARD:
-        return warn_of_an_early_clip()
-    if owner.timing:
-        owner.timing.script_goes_on()
-    return ranks.warn(
-        f"clip_grad_norm_ asks for {max_norm}, but DeepSpeed has clipped at "
-        f"{owner.engine.gradient_clipping()} in the backward. Pass --set "
-        f"deepspeed.gradient_clipping={max_norm}, or put that key in the config."
-    )
 
 
 @wraps(ACCELERATOR, "Accelerator.clip_grad_value_", "parameters", "clip_value")
@@ -106,18 +113,35 @@ def clip_by_value(original: Any, accelerator: Any, parameters: Any, clip_value: 
     return original(accelerator, parameters, clip_value)
 
 
-def wrapper_of(member: Any, shared: Any) -> Any:
-    """What `prepare` returns for one of several optimizers. `shared` is accelerate's for all."""
-
-    class OneOfSeveral(type(shared)):  # type: ignore[misc]
-        @property
-        def param_groups(self) -> Any:
-            return member.optimizer.param_groups
-
-        @property
-        def defaults(self) -> Any:
-            return member.optimizer.defaults
-
-    wrapper = OneOfSeveral(shared.optimizer)
+def stand_for(member: Member, wrapper: Any, owner: Step) -> Any:
+    """Have accelerate's wrapper show the script's optimizer, and not ZeRO's flat shards."""
     setattr(wrapper, MEMBER, member)
+    if owner.optimizers:
+        wrapper.__class__ = _showing_the_scripts(type(wrapper))
     return wrapper
+
+
+@functools.cache
+def _showing_the_scripts(kind: Any) -> Any:
+    def own(wrapper: Any) -> Any:
+        return getattr(wrapper, MEMBER).optimizer
+
+    def attribute(name: str) -> property:
+        return property(
+            lambda wrapper: getattr(own(wrapper), name),
+            lambda wrapper, value: setattr(own(wrapper), name, value),
+        )
+
+    def load_state_dict(wrapper: Any, state: Any) -> None:
+        if isinstance(state, list):  # ZeRO's own, of each rank
+            return wrapper.optimizer.load_state_dict(state)
+        if "state" not in state and "zero_stage" in state:
+            raise Refusal(
+                f"{in_script('load_state_dict')} is given one rank's state of ZeRO. Pass a list "
+                "with that of each rank, or use accelerator.load_state."
+            )
+        return own(wrapper).load_state_dict(state)
+
+    names = ("state", "param_groups", "defaults", "state_dict", "add_param_group")
+    members = {name: attribute(name) for name in names} | {"load_state_dict": load_state_dict}
+    return type(kind.__name__, (kind,), members)

@@ -13,23 +13,23 @@ from ..compile import cache
 from ..compile.blocks import kind
 from ..compile.engine import Compiler
 from ..config.schema import size_in_bytes
-from ..config.settings import AUTO
+from ..config.settings import AUTO, Setting
 from ..errors import Refusal
 from ..gradients.clipping import Clipping
 from ..gradients.loss_scale import LossScale
+from ..gradients.replicated import Replicated
 from ..gradients.store import Gradients, Phase
-from ..optimizers.composite import Member
-from ..optimizers.probe import Kind
+from ..optimizers.kinds import Member
 from ..optimizers.update import Update
 from ..runs import clock, phases, recorder, trial
 from ..runs.pace import Pace
 from ..runtime import ranks, zero
 from ..runtime.callers import in_script
-from ..runtime.seams import is_applied
+from ..runtime.seams import changed, is_applied
 from ..sharding import keeping
 from ..sharding.layout import layout_of
 from ..sharding.model import ShardedModel
-from ..sharding.weight import RECORD
+from ..sharding.weight import record_of
 from ..tuning import head
 from ..tuning.budget.keeper import Offer
 from ..tuning.budget.spender import Spender, why_not
@@ -54,14 +54,18 @@ class Step:
         self.head: head.Head | None = None
         # Only the newest engine that trains has one.
         self.budget: Spender | None = None
-        # There are no gradients of ours at stage 0, nor where `why_deepspeeds` gives a reason.
+        # There are no gradients of ours at stage 0, nor where `fallback_reason` gives a reason.
         self.gradients: Gradients | None = None
         self.clipping: Clipping | None = None
         self.optimizers: Update | None = None
+        self.members: list[Member] = []
+        self.is_in_the_optimizer = self._is_in_backward = self._is_the_scripts_step = False
         self._loss_scale: LossScale | None = None
-        self.why_deepspeeds: str | None = None
+        self.fallback_reason: str | None = None
         # Only under accelerate.
         self.timing: Timing | None = None
+        self._replicated: Replicated | None = None
+        self._accumulation = 1
         # Only under ZeRO-3, where all ranks share all weights. The offer needs a budget too.
         self.inference: Inference | None = None
         self.offer: Offer | None = None
@@ -85,7 +89,7 @@ class Step:
         self.model = model
         model.start(engine)
         if zero.has_fp32_copy(engine):
-            self._left_out = LeftOut(engine.basic_optimizer, frozen)
+            self._left_out = LeftOut(frozen)
         self._replicas = replicas.watch(engine)
         if config.memory_budget is not None:
             self._start_budget(model)
@@ -135,32 +139,49 @@ class Step:
             model.root.add_hooks()
 
     def start_training(
-        self, kind: Kind, why_deepspeeds: str | None, *, clips_by_default: bool
+        self, members: list[Member], fallback_reason: str | None, limit: Setting
     ) -> None:
-        """`kind` is that of the script's optimizer."""
-        engine, self.why_deepspeeds = self.engine, why_deepspeeds
+        """`limit` is the config's `gradient_clipping`."""
+        engine, self.members, self.fallback_reason = self.engine, members, fallback_reason
         scheduled = (engine.scheduler_params() or {}).get("total_num_steps")
         self.pace = Pace(session.current().planned_steps or scheduled)
         self._loss_scale = LossScale.of(engine)
-        if why_deepspeeds:
-            return
-        if layout := layout_of(engine):
+        if self._left_out:
+            self._left_out.watch([engine.basic_optimizer, *(m.optimizer for m in members)])
+        if layout := None if fallback_reason else layout_of(engine):
             if layout.ranks > 1:
                 exchange.start(session.current().plan.config.launch.timeout)
             self.gradients = Gradients(layout, engine.device)
         self.clipping = Clipping(
-            engine.gradient_clipping(), self.gradients, is_default=clips_by_default
+            engine.gradient_clipping(),
+            self.gradients,
+            is_default=not limit.explicit,
+            is_forced=limit.forced,
         )
+        if fallback_reason and engine.zero_optimization():
+            self.clipping.is_deepspeeds = fallback_reason
         for weight in self.gradients.weights if self.gradients else engine.module.parameters():
-            vars(weight)[RECORD].clipping = self.clipping
+            if record := record_of(weight):
+                record.clipping = self.clipping
         if self.gradients:
-            self.optimizers = Update(self.gradients, self.clipping, kind)
-            for member in self.optimizers.members:
-                for mode in ("train", "eval") if hasattr(member.optimizer, "eval") else ():
-                    vars(member.optimizer)[mode] = partial(self._switch, member, mode)
-            # accelerate 1.11 looks for `eval` only on ZeRO's wrapper, and skips it in silence.
-            if hasattr(inner := getattr(engine.optimizer, "optimizer", None), "eval"):
-                engine.optimizer.eval = inner.eval  # type: ignore[union-attr]
+            self.optimizers = Update(self.gradients, self.clipping, members)
+
+    def start_under_accelerate(
+        self, accumulation: int, *, is_served: bool, limit_is_open: bool
+    ) -> None:
+        job, engine = session.current(), self.engine
+        timing = Timing(job.plan.config.optimizer_step, self.fallback_reason, is_served=is_served)
+        self.timing, self._accumulation = timing, accumulation
+        job.timings.append(timing)
+        assert self.clipping
+        self.clipping.is_default = limit_is_open
+        if timing.in_backward:
+            self.clipping.is_deepspeeds = self.fallback_reason or "with optimizer_step: backward"
+        if self.gradients:
+            self.gradients.are_the_scripts = True
+            self.gradients.on_read = timing.gradients_were_used
+        if not self.fallback_reason and (replicated := Replicated(engine, self.gradients)).weights:
+            self._replicated = replicated
 
     def compile(self, dynamo: dict[str, Any], schedule: Any = None) -> None:
         if self.compiler:
@@ -210,6 +231,21 @@ class Step:
         if self.offer and self.offer.is_frozen:
             self.offer.weights.limit_prefetch()
 
+    def backward_by_accelerate(
+        self, loss: Any, accumulation: int, *, is_last: bool, **options: Any
+    ) -> None:
+        engine, timing = self.engine, self.timing
+        assert timing
+        self.script_goes_on()
+        if accumulation != self._accumulation and options.get("scale_wrt_gas", True):
+            loss = loss * (engine.gradient_accumulation_steps() / accumulation)  # it has changed
+        engine.set_gradient_accumulation_boundary(is_boundary=is_last)
+        engine.backward(loss, **options)
+        timing.is_due, timing.is_accumulating = is_last, not is_last  # also under `no_sync`
+        if is_last and timing.in_backward:
+            timing.stepping_in_backward(engine.optimizer.param_groups)
+            engine.step()
+
     def backward(self, by_engine: Callable[[Any], Any], loss: Any, *, is_a_mean: bool) -> Any:
         """`is_a_mean` if the step's loss is the mean of its micro-batches', and not their sum."""
         if torch._C._current_graph_task_id() != -1 and self.engine._running_engine_backward:
@@ -221,7 +257,7 @@ class Step:
         trial.saw_loss(loss)
         self.pace.saw_loss(loss, 1 / self.engine.gradient_accumulation_steps() if is_a_mean else 1)
         clock.switch(clock.COMPUTE)
-        with guard.lifted():
+        with guard.lifted(), changed(self, "_is_in_backward", True):
             if self._left_out:
                 self._left_out.refuse_new_weights()
             self.before_backward()
@@ -246,30 +282,108 @@ class Step:
 
     def before_backward(self) -> None:
         self.watcher.backward_begins()
+        if self.timing and self.timing.is_due and self._has_no_gradients():
+            self.timing.gradients_are_gone()
         if self.gradients:
             self.gradients.before_backward()
+        if self._replicated:
+            self._replicated.before_backward()
         if self._loss_scale:
             self._loss_scale.put_back()
 
-    def after_backward(self) -> None:
+    def end_backward(self, by_engine: Callable[[], None]) -> None:
         """After a step's last backward the gradients are the script's to read, edit and clip."""
+        is_last = self._ends_with_a_reduce()
+        if self._replicated and is_last:
+            self._replicated.before_the_reduce()
+        by_engine()
         if self.model:
             self.model.backward_ended()
         if self.budget:
             self.budget.after_backward()
-        if self.timing:
-            self.timing.saw_backward()
-        if self.gradients and self._ends_with_a_reduce():
+        if self.gradients and is_last:
             with torch.no_grad():
                 self.gradients.complete()
-        if self._loss_scale and self.clipping and self._ends_with_a_reduce():
+        if self._replicated and is_last:
+            self._replicated.complete()
+        if self._loss_scale and not self.fallback_reason and is_last:
             self._loss_scale.show()
         clock.switch(clock.DATA)
+        if self.timing:
+            self.timing.backward_ended(is_last=is_last, is_direct=not self._is_in_backward)
+
+    def step_for(self, member: Member) -> None:
+        """The script has called the `step` of this optimizer."""
+        timing, gradients = self.timing, self.gradients
+        if timing is None:
+            if self._has_waiting_gradients():
+                raise Refusal(
+                    f"{in_script('optimizer.step()')} does nothing for a model that DeepSpeed "
+                    "has taken. Call engine.step() in its place."
+                )
+            return
+        timing.check_the_scripts_step(self.engine)
+        if not timing.is_due:
+            self._refuse_gradients_without_a_backward(member)
+        elif self._has_no_gradients():
+            timing.gradients_are_gone()
+        elif self.optimizers is None or self.optimizers.is_last(member):
+            around = self._replicated.outlasting_the_step if self._replicated else None
+            with changed(self, "_is_the_scripts_step", True), (around or contextlib.nullcontext)():
+                self.engine.step()
+        else:
+            assert gradients
+            gradients.require_whole_sums(member.weights)
+            self._with_hooks([member], partial(self._step_one, member))
+
+    def _has_waiting_gradients(self) -> bool:
+        gradients = self.gradients
+        return gradients is not None and gradients.phase is Phase.COMPLETE
+
+    def _refuse_gradients_without_a_backward(self, member: Member) -> None:
+        with guard.lifted():
+            are_assigned = any(weight.grad is not None for weight in member.weights)
+        if are_assigned or (self.gradients and self.gradients.are_left(member.weights)):
+            raise Refusal(
+                f"{in_script('optimizer.step()')} has gradients that no backward since the last "
+                "step has made, and ZeRO takes no others. Run accelerator.backward first, and "
+                "assign to weight.grad after it."
+            )
+
+    def _step_one(self, member: Member) -> None:
+        """One of several optimizers, ahead of the others."""
+        assert self.optimizers
+        with self._changing_weights():
+            self.optimizers.step_member(member)
+            self.optimizers.layout.publish()
+
+    def _with_hooks(self, members: list[Member], step: Callable[[], None]) -> None:
+        """The optimizers' step hooks run once, and see the weights as the script does."""
+        for member in (member for member in members if member.has_hooks):
+            hooked = torch.optim.Optimizer.profile_hook_step(lambda *_, inner=step, **__: inner())
+            step = partial(hooked, member.optimizer)
+        step()
 
     def update(self, by_engine: Callable[[], None]) -> None:
         """The optimizer's step, after the last micro-batch."""
-        engine, gradients = self.engine, self.gradients
         self.watcher.update_begins(self)
+        members = self.optimizers.waiting() if self.optimizers else []
+        self._with_hooks(members, partial(self._update, by_engine))
+        if self.timing:
+            self.timing.gradients_were_used()
+            self.timing.gradients_are_gone()
+        elif self.gradients:
+            self.gradients.forget_the_stepped()
+        engine = self.engine
+        phases.step_ended()
+        recorder.record.position = self.pace.step_ended(engine.global_steps)
+        recorder.step_ended()
+        cache.keep()  # not only at the end, since the job may be killed
+        trial.step_ended(engine)
+        self.watcher.update_ended(self)
+
+    def _update(self, by_engine: Callable[[], None]) -> None:
+        engine, gradients, clipping = self.engine, self.gradients, self.clipping
         with self._changing_weights():
             if self.model and engine.zero_optimization() and ranks.world_size() > 1:
                 self._added.refuse(engine)
@@ -280,36 +394,16 @@ class Step:
             if self.model and self.model.check:
                 self.model.check.note_step(gradients.fingerprint() if gradients else 0)
             if gradients and self.optimizers and gradients.phase is Phase.COMPLETE:
+                gradients.require_whole_sums(gradients.weights)
                 self.optimizers.run(engine, by_engine)
-                gradients.stepped()
+                gradients.stepped(stay=self._is_the_scripts_step)
             else:
-                with (
-                    self.clipping.by_deepspeed(engine)
-                    if self.clipping
-                    else contextlib.nullcontext()
-                ):
+                with clipping.by_deepspeed(engine) if clipping else contextlib.nullcontext():
                     by_engine()
             if self.budget:
                 self.budget.stepped(skipped=not engine._step_applied)
-        phases.step_ended()
-        recorder.record.position = self.pace.step_ended(engine.global_steps)
-        recorder.step_ended()
-        cache.keep()  # not only at the end, since the job may be killed
-        trial.step_ended(engine)
-        self.watcher.update_ended(self)
 
-    def is_last_to_step(self, member: Member) -> bool:
-        return self.optimizers is None or self.optimizers.is_last(member)
-
-    def step_one(self, member: Member) -> None:
-        """One of several optimizers, ahead of the others."""
-        assert self.optimizers
-        with self._changing_weights():
-            self.optimizers.step_member(member)
-            self.optimizers.layout.publish()
-        self.drop_gradients(member, are_complete=True)
-
-    def _switch(self, member: Member, mode: str) -> None:
+    def switch(self, member: Member, mode: str, method: Callable[[], Any]) -> None:
         """The Trainer calls `optimizer.train()` before each micro-batch."""
         if member.mode == mode or not self.optimizers:
             return
@@ -318,9 +412,9 @@ class Step:
                 f"{in_script(f'optimizer.{mode}()')} changes the weights, and only some ranks "
                 "call it. Call it on all ranks."
             )
-        member.mode, method = mode, getattr(type(member.optimizer), mode)
+        member.mode = mode
         with self._changing_weights():
-            self.optimizers.switch(member, partial(method, member.optimizer))
+            self.optimizers.switch(member, method)
 
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:
@@ -331,40 +425,49 @@ class Step:
                 self.budget.give_back()
             if self.head:
                 self.head.before_the_step(self.engine)
-            yield
+            with changed(self, "is_in_the_optimizer", True):
+                yield
         shards.stepped()
         exchange.weights_changed()
 
-    def drop_gradients(self, member: Member | None, *, are_complete: bool) -> None:
-        if self.gradients and self.gradients.are_shown:
-            for weight in member.weights if member else self.gradients.weights:
-                self.gradients.drop(weight)
-        elif are_complete and not self.engine.zero_optimization():
-            self.engine.zero_grad()
-        elif are_complete and self.why_deepspeeds:
+    def zero_grad(self, member: Member, *, set_to_none: bool) -> None:
+        """Of accelerate's wrapper, which does nothing between two micro-batches of a step."""
+        timing, gradients = self.timing, self.gradients
+        if timing is None or (timing.is_accumulating and not timing.has_direct_backward):
+            return
+        if gradients and gradients.phase is not Phase.EMPTY:
+            for weight in member.weights:
+                if set_to_none:
+                    gradients.drop(weight)
+                elif weight.grad is not None:
+                    weight.grad.zero_()
+        elif not self.engine.zero_optimization():
+            for weight in member.weights:
+                weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
+        elif timing.is_due and self.fallback_reason:
             raise Refusal(
                 f"{in_script('optimizer.zero_grad()')} drops gradients that no step has used, "
-                f"which DeepSpeed cannot do {self.why_deepspeeds}. Take each step."
+                f"which DeepSpeed cannot do {self.fallback_reason}. Take each step."
             )
 
-    def take_back_drops(self) -> None:
-        if self.gradients:
-            self.gradients.take_back_drops()
-
-    def has_no_gradients(self) -> bool:
+    def _has_no_gradients(self) -> bool:
         if self.gradients:
             return self.gradients.are_all_dropped()
         weights = self.engine.module.parameters()
         return not self.engine.zero_optimization() and all(w.grad is None for w in weights)
 
-    def gradients_were_wanted_late(self) -> bool:
-        return self.gradients is not None and self.gradients.were_wanted_late
-
     def script_goes_on(self) -> None:
-        if self.timing:
-            self.timing.script_goes_on()
+        """It has come to a forward, a backward or a checkpoint."""
         if self.gradients:
             self.gradients.forget_the_stepped()
+
+    def before_a_save(self) -> None:
+        if self.timing:
+            self.timing.require_a_step("saves")
+        self.script_goes_on()
+        self.take_in_writes()
+        if self.optimizers:
+            self.optimizers.take_in_state()
 
     def take_in_writes(self) -> None:
         replicas.take_in_writes(self.engine, self._replicas)
@@ -405,9 +508,11 @@ def _before_forward(step: "weakref.ref[Step]", args: Any, kwargs: dict[str, Any]
 
 
 def script_has_ended() -> None:
-    for step in _steps():
-        if step.timing:
-            step.timing.script_has_ended()
+    for timing in session.current().timings:
+        try:
+            timing.require_a_step("has ended")
+        except Refusal as refusal:
+            ranks.end_job(refusal)
 
 
 def make_room_for_a_model() -> None:

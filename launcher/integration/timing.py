@@ -1,138 +1,97 @@
 """When an engine steps under accelerate: at the script's `optimizer.step()`, or in its backward.
 
-A script that never calls `optimizer.step()` trains under accelerate, and must go on doing so. If
-its source does not say which kind it is, its first step waits for that call until the next forward.
+accelerate alone steps in the backward, so a script may have no such call. Nothing tells it from one
+that adds up gradients by hand, until it saves or ends. It is then stopped, and told what to set.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import Refusal
-from ..runtime import ranks
 from ..runtime.callers import in_script
-from .loop_source import will_step
 
-if TYPE_CHECKING:
-    from .steps import Step
-
-SCRIPT, BACKWARD, UNKNOWN = "script", "backward", "auto"
+SCRIPT, BACKWARD, AUTO = "script", "backward", "auto"
+# No step has this many micro-batches.
+MOST_BACKWARDS = 1000
 
 
 class Timing:
-    def __init__(self, owner: "Step", setting: str, why_in_backward: str | None) -> None:
-        """`setting` is the key `optimizer_step`."""
-        self._owner, self._why_in_backward = owner, why_in_backward
-        self._is_guessed = setting == UNKNOWN and not why_in_backward
-        self.mode = BACKWARD if why_in_backward and setting == UNKNOWN else setting
-        self.is_due = self._has_read_source = self._has_been_called = False
-        # The steps that were taken for the script since its last call.
+    def __init__(self, setting: str, fallback_reason: str | None, *, is_served: bool) -> None:
+        """`setting` is the key `optimizer_step`. `is_served` if `accelerator.backward` is its."""
+        self.in_backward = setting == BACKWARD or (setting == AUTO and bool(fallback_reason))
+        self._forced_by = fallback_reason if setting == AUTO else None
+        self._is_served = is_served
+        # Whether the gradients are a whole step's, or those of its first micro-batches.
+        self.is_due = self.is_accumulating = False
+        # The backwards so far, as long as the script may be one that leaves the step to accelerate.
+        self._unused: int | None = 0 if setting == AUTO and not self.in_backward else None
+        self.has_direct_backward = False
+        # The steps that were taken in a backward since the script's last call, and their settings.
         self._taken = 0
-        # Whether anything has happened since such a step that would have gone otherwise without it.
-        self._has_mattered = False
-        self._direct_backwards = 0
-        # The groups' settings at the backward. A scheduler may change them before a late step.
         self._settings: list[dict[str, Any]] = []
 
-    def backward(self, loss: Any, *, is_last: bool, **options: Any) -> None:
-        engine = self._owner.engine
-        self.script_goes_on()
-        if self.mode == UNKNOWN and not self._has_read_source:
-            self._has_read_source = True
-            steps = will_step(
-                lambda value: (
-                    getattr(value, "optimizer", None) is engine.optimizer
-                    and hasattr(value, "zero_grad")
-                    and value is not engine
-                )
-            )
-            self.mode = UNKNOWN if steps is None else SCRIPT if steps else BACKWARD
-        engine.set_gradient_accumulation_boundary(is_boundary=is_last)
-        self._direct_backwards -= 1
-        engine.backward(loss, **options)
-        self.is_due = is_last
-        if is_last and self.mode == BACKWARD:
-            self._step_for_the_script()
-        elif is_last and self.mode == UNKNOWN:
-            self._settings = [dict(group) for group in engine.optimizer.param_groups]
+    def backward_ended(self, *, is_last: bool, is_direct: bool) -> None:
+        """`is_direct` if it was no call of the engine's, but such as `loss.backward()`."""
+        self.is_due, self.is_accumulating = is_last, not is_last
+        self.has_direct_backward |= is_direct
+        if self._unused is not None and is_last and not is_direct:
+            self._unused += 1
+            if self._unused > MOST_BACKWARDS:
+                self.require_a_step(f"has run {MOST_BACKWARDS} backwards")
 
-    def saw_backward(self) -> None:
-        self._direct_backwards += 1
+    def gradients_are_gone(self) -> None:
+        self.is_due = self.is_accumulating = self.has_direct_backward = False
 
-    def step(self, member: Any) -> None:
-        self._check_the_guess()
-        self._has_been_called, self._taken = True, 0
-        if not self.is_due:
-            return
-        self.mode = SCRIPT
-        if self._owner.has_no_gradients():
-            self.is_due = False
-        elif member is None or self._owner.is_last_to_step(member):
-            self.is_due = False
-            self._owner.engine.step()
-        else:
-            self._owner.step_one(member)
+    def gradients_were_used(self) -> None:
+        self._unused = None
 
-    def zero_grad(self, member: Any) -> None:
-        """As in accelerate, it does nothing between two micro-batches of a step."""
-        if self.mode == UNKNOWN:
-            self.script_goes_on()
-        self._owner.drop_gradients(member, are_complete=self.is_due)
+    def stepping_in_backward(self, groups: list[Any]) -> None:
+        self._taken, self._settings = self._taken + 1, _settings(groups)
 
-    def script_goes_on(self) -> None:
-        """It has come to a forward, a backward, `zero_grad` or a checkpoint."""
-        if self.is_due and self.mode == UNKNOWN:
-            self._step_late()
-        self._has_mattered |= bool(self._taken)
-
-    def script_has_ended(self) -> None:
-        if self.is_due and not self._has_been_called:
-            ranks.warn(
-                "The script never called optimizer.step(), so its gradients were not used. To step "
-                "in each accelerator.backward, pass --set optimizer_step=backward."
-            )
-
-    def _step_late(self) -> None:
-        self.mode, groups = BACKWARD, self._owner.engine.optimizer.param_groups
-        changed = [
-            {
-                name: value
-                for name, value in group.items()
-                if name != "params" and value is not then.get(name)
-            }
-            for group, then in zip(groups, self._settings, strict=True)
-        ]
-        for group, then, now in zip(groups, self._settings, changed, strict=True):
-            group.update({name: then[name] for name in now if name in then})
-        self._owner.take_back_drops()
-        self._step_for_the_script()
-        for group, now in zip(groups, changed, strict=True):
-            group.update(now)
-
-    def _step_for_the_script(self) -> None:
-        self.is_due, self._taken = False, self._taken + 1
-        self._owner.engine.step()
-
-    def _check_the_guess(self) -> None:
-        call = in_script("optimizer.step()")
-        if (
-            self._direct_backwards > 1
-            and not self._owner.engine.micro_steps
-            and self._has_been_called
-        ):
+    def require_a_step(self, what: str) -> None:
+        if self._unused:
             raise Refusal(
-                f"{call} follows a loss.backward() of the script's own, so DeepSpeed has never "
-                "stepped. Write accelerator.backward(loss)."
+                f"{in_script('The script')} {what} and has never called optimizer.step(), so the "
+                "model is untrained. To step in each accelerator.backward, as accelerate alone "
+                "does, pass --set optimizer_step=backward. If no step is meant, =script."
             )
-        if self.mode != BACKWARD or not self._taken:
+
+    def check_the_scripts_step(self, engine: Any) -> None:
+        """Stop where `optimizer.step()` cannot do what it does in plain torch."""
+        self.gradients_were_used()
+        taken, self._taken = self._taken, 0
+        if self.has_direct_backward and not self._is_served:
+            problem = (
+                "is for a second model of one Accelerator, whose backward serves only the first. "
+                "Give each model that trains an Accelerator of its own."
+            )
+        elif self.has_direct_backward and engine.gradient_accumulation_steps() > 1:
+            problem = (
+                "follows a loss.backward() of the script's own, which DeepSpeed divides by the "
+                "accumulation. Write accelerator.backward(loss)."
+            )
+        elif self.is_accumulating:
+            problem = (
+                "comes between two micro-batches of a step, where ZeRO has no whole gradients. "
+                "Call it on the optimizer that accelerator.prepare has returned."
+            )
+        elif self._forced_by and taken > 1:
+            problem = (
+                f"follows several backwards, but {self._forced_by} each of them takes a step. Use "
+                "accelerator.accumulate, or pass --set optimizer_step=script."
+            )
+        elif self._forced_by and taken and not engine.lr_scheduler and self._has_changed(engine):
+            problem = (
+                f"follows a change to the optimizer's settings, but {self._forced_by} the backward "
+                "has taken the step. Pass --set optimizer_step=script."
+            )
+        else:
             return
-        if self._is_guessed:
-            if self._taken > 1 or self._has_mattered or self._owner.gradients_were_wanted_late():
-                raise Refusal(
-                    f"{call} comes too late: the script seemed to leave the step to "
-                    "accelerator.backward, which has taken it. Pass --set optimizer_step=script."
-                )
-            self.mode = SCRIPT
-        elif self._why_in_backward and self._taken > 1:
-            ranks.warn(
-                f"{call} follows several backwards, but {self._why_in_backward} each of them takes "
-                "a step. Set deepspeed.gradient_accumulation_steps, and use accelerator.accumulate."
-            )
+        raise Refusal(f"{in_script('optimizer.step()')} {problem}")
+
+    def _has_changed(self, engine: Any) -> bool:
+        return _settings(engine.optimizer.param_groups) != self._settings
+
+
+def _settings(groups: list[Any]) -> list[dict[str, Any]]:
+    names = ("lr", "weight_decay", "momentum", "betas")
+    return [{name: repr(group.get(name)) for name in names} for group in groups]

@@ -1,8 +1,8 @@
-"""Any torch optimizer, exact under ZeRO.
+"""The script's optimizer stays its own, and gives plain torch's updates under ZeRO.
 
-ZeRO gives an optimizer one flat shard of a whole group of weights, which suits only those that
-treat each element alike. `probe` finds out by trial which kind an optimizer is. Most stay with
-ZeRO. For the others, and for several at once, DeepSpeed is given a `composite` that does nothing,
-and `update` steps the real ones: on `whole` weights, or on `runs` of the flat shard. `files` keeps
-what DeepSpeed's checkpoints lack.
+ZeRO puts flat shards in place of an optimizer's weights, so it is given one of the `twins`. The
+optimizer's exact class says how `update` steps it (`kinds`): on ZeRO's flat shards, or on `runs` of
+them; on whole weights at their `owners`; or by its own `step` on `masters` that are `sharded`
+tensors, which is exact for any. Its state is such tensors too. `files` keeps what DeepSpeed's
+checkpoints lack.
 """

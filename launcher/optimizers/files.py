@@ -1,6 +1,6 @@
 """What a checkpoint needs beside DeepSpeed's files, for any optimizer but a plain Adam.
 
-Each rank writes the state of the whole weights that it owns, each weight's own scalars, and where
+Each rank writes its part of the state that is kept by weight, each weight's own scalars, and where
 its pieces lie in DeepSpeed's flat tensors. With that, any number of ranks can load the checkpoint,
 and each reads only what it needs.
 """
@@ -13,12 +13,16 @@ import torch
 
 from ..errors import Refusal
 from ..runtime import ranks
-from .calls import given
-from .probe import state_like_weights
-from .runs import split
+from ..runtime.zero import full_shape
+from . import pickles
+from .owners import Owners
+from .runs import placed
+from .sharded import Sharded
+from .shards import Cuts, Shard
 from .update import Update
 
-FORMAT = 1
+# Format 1 has the whole state of each weight under "whole", in the file of its owner.
+FORMAT = 2
 FILE = "mylaunch_pp_rank_{}_optimizer_states.pt"
 ADAMS_STATE = {"step", "exp_avg", "exp_avg_sq"}
 
@@ -30,8 +34,8 @@ def is_in(folder: Path) -> bool:
 def save(update: Update, names: dict[Any, str], folder: Path) -> None:
     """On all ranks, once DeepSpeed has written its own files."""
     is_adam = all(state.keys() == ADAMS_STATE for state in update.inner.state.values())
-    needs_it = bool(update.members or update.runs.scalars or not (is_adam and update.inner.state))
-    if not ranks.vote([int(needs_it)], "MAX", device=update.device)[0]:
+    needs_it = update.is_composite or update.runs.scalars or not (is_adam and update.inner.state)
+    if not ranks.vote([int(bool(needs_it))], "MAX", device=update.device)[0]:
         return
     pieces = (piece for piece in update.layout.pieces.values() if piece.length)
     content = {
@@ -39,12 +43,7 @@ def save(update: Update, names: dict[Any, str], folder: Path) -> None:
         "ranks": update.layout.ranks,
         "pieces": {names[p.weight]: (p.flat, p.offset, p.start, p.length) for p in pieces},
         "scalars": {names[weight]: scalars for weight, scalars in update.runs.scalars.items()},
-        "whole": {
-            names[weight]: member.optimizer.state[weight]
-            for member, whole in update.wholes.items()
-            for weight in whole.own
-            if weight in member.optimizer.state
-        },
+        "by_weight": [pickles.dump(member.optimizer, names) for member in update.by_weight],
     }
     torch.save(content, folder / FILE.format(update.layout.rank))
 
@@ -52,11 +51,10 @@ def save(update: Update, names: dict[Any, str], folder: Path) -> None:
 def load(update: Update, names: dict[Any, str], folder: Path) -> None:
     """After DeepSpeed has loaded a checkpoint of this number of ranks."""
     update.runs.scalars.clear()
-    if not is_in(folder):
-        _take_over_flat_state(update, folder)
-        return
-    saved = _read(folder, update.layout.rank)
-    _adopt(update, names, [saved])
+    files = [_read(folder, update.layout.rank)] if is_in(folder) else []
+    if files and files[0]["format"] == 1 and update.by_weight:
+        files = [_read(folder, rank) for rank in range(files[0]["ranks"])]
+    _adopt(update, names, files, folder)
 
 
 def load_resharded(update: Update, names: dict[Any, str], folder: Path, *, state: bool) -> None:
@@ -95,7 +93,7 @@ def load_resharded(update: Update, names: dict[Any, str], folder: Path, *, state
                         "start from the weights that `mylaunch export` gives."
                     )
                 else:
-                    inner.state[flat][name] = _placed(value, name, flat, inner)
+                    inner.state[flat][name] = placed(value, name, flat, inner)
     if state:
         for group, settings in zip(
             inner.param_groups, _optimizer(shards[0])["param_groups"], strict=True
@@ -103,61 +101,64 @@ def load_resharded(update: Update, names: dict[Any, str], folder: Path, *, state
             group.update({name: value for name, value in settings.items() if name != "params"})
         if "loss_scaler" in shards[0]:
             layout.optimizer.loss_scaler = shards[0]["loss_scaler"]
-        _adopt(update, names, ours)
+        _adopt(update, names, ours, folder)
     layout.publish()
 
 
-def _adopt(update: Update, names: dict[Any, str], files: list[Any]) -> None:
-    scalars = {name: value for saved in files for name, value in saved["scalars"].items()}
-    placed: dict[int, Any] = {id(None): None}
-    for weight, piece in update.layout.pieces.items():
-        if piece.length and names[weight] in scalars:
-            own, flat = scalars[names[weight]], update.layout.flats[piece.flat]
-            if id(own) not in placed:
-                placed[id(own)] = {k: _placed(v, k, flat, update.inner) for k, v in own.items()}
-            update.runs.scalars[weight] = placed[id(own)]
-    states = {name: state for saved in files for name, state in saved["whole"].items()}
-    for whole in update.wholes.values():
-        whole.adopt({weight: states.get(names[weight]) for weight in whole.own})
-
-
-def _placed(scalar: Any, name: str, flat: torch.Tensor, optimizer: Any) -> Any:
-    """torch keeps `step` on the host, unless the optimizer's kernel reads it."""
-    groups = optimizer.param_groups
-    on_the_device = name != "step" or any(g.get("fused") or g.get("capturable") for g in groups)
-    is_moved = torch.is_tensor(scalar) and on_the_device
-    return scalar.to(flat.device, copy=True) if is_moved else copy.deepcopy(scalar)
-
-
-def _take_over_flat_state(update: Update, folder: Path) -> None:
-    """The checkpoint is from a job in which ZeRO gave the optimizer flat shards."""
+def _adopt(update: Update, names: dict[Any, str], files: list[Any], folder: Path) -> None:
     layout = update.layout
-    for member, whole in update.wholes.items():
-        flats = {layout.flats[layout.pieces[weight].flat] for weight in member.weights}
-        saved = {flat: split(update.inner.state.pop(flat, {}), flat) for flat in flats}
-        tensors, scalars = saved[layout.flats[layout.pieces[member.weights[0]].flat]]
-        if not (tensors or scalars):
-            continue
-        with given(member.optimizer, member.groups):
-            expected = state_like_weights(member.optimizer, update.device)
-        if tensors.keys() != expected:
-            ranks.warn(
-                f"{folder} has {type(member.optimizer).__name__}'s state for flat shards, which "
-                "does not fit whole weights. The weights are loaded, and that state starts anew."
+    scalars = {name: value for saved in files for name, value in saved["scalars"].items()}
+    copies: dict[int, Any] = {id(None): None}
+    for weight, piece in layout.pieces.items():
+        if names[weight] in scalars:
+            own, flat = scalars[names[weight]], layout.flats[piece.flat]
+            if id(own) not in copies:
+                copies[id(own)] = {k: placed(v, k, flat, update.inner) for k, v in own.items()}
+            update.runs.scalars[weight] = copies[id(own)]
+    dumps = [saved["by_weight"] for saved in files if saved.get("by_weight")]
+    if dumps and len(dumps[0]) != len(update.by_weight):
+        raise Refusal(f"{folder} has the state of other optimizers. Use those that saved it.")
+    for number, (member, driver) in enumerate(update.by_weight.items()):
+
+        def cuts_of(weight: Any, size: int, is_owned: bool, driver: Any = driver) -> Cuts:
+            return driver.cuts_of(weight, size) if is_owned else update.pool.cuts_of(weight)
+
+        if dumps:
+            own = [each[number] for each in dumps]
+            pickles.load(member.optimizer, names, own, cuts_of, layout.flats[0].device)
+        else:
+            _adopt_earlier(update, member, names, files, folder)
+    update.pool.changed()
+    for flat_state in update.flat.values():
+        flat_state.show()
+
+
+def _adopt_earlier(update: Update, member: Any, names: Any, files: list[Any], folder: Path) -> None:
+    """The job that saved it gave the optimizer whole weights, or flat shards."""
+    layout, driver, state = update.layout, update.by_weight[member], member.optimizer.state
+    wholes = {name: each for saved in files for name, each in saved.get("whole", {}).items()}
+    weights = [weight for weight in member.weights if weight in layout.pieces]
+    for weight in weights:
+        tensors, scalars = update.runs.state_of(weight, update.inner.state)
+        if scalars is not None and isinstance(driver, Owners):
+            raise Refusal(
+                f"{folder} has {member.name}'s state for flat shards, which does not fit whole "
+                "weights. Load it with load_optimizer_states=False, or start from the weights "
+                "that `mylaunch export` gives."
             )
-            whole.adopt({})
-            continue
-        states = {weight: copy.deepcopy(scalars) for weight in whole.own}
-        for name in sorted(tensors):
-
-            def piece_of(weight: Any, name: str = name, saved: Any = saved) -> torch.Tensor:
-                piece = layout.pieces[weight]
-                return piece.within(saved[layout.flats[piece.flat]][0][name])
-
-            for owned in whole.rounds(set()):
-                for weight, value in whole.to_owners(owned, piece_of).items():
-                    states[weight][name] = value
-        whole.adopt(states)
+        if scalars is not None:
+            cuts, shape = update.pool.cuts_of(weight), full_shape(weight)
+            parts = {name: Shard(tensors[name].clone(), cuts) for name in sorted(tensors)}
+            state[weight] = copy.deepcopy(scalars) | {
+                k: Sharded(s, shape) for k, s in parts.items()
+            }
+        elif entries := wholes.get(names[weight]):
+            flat = layout.flats[0]
+            state[weight] = {k: placed(v, k, flat, member.optimizer) for k, v in entries.items()}
+            driver.take_in()  # at once, since all weights' whole state would not fit
+    for weight in weights:
+        update.runs.scalars.pop(weight, None)
+        update.inner.state.pop(layout.flats[layout.pieces[weight].flat], None)
 
 
 def _read(folder: Path, rank: int) -> Any:
@@ -165,7 +166,7 @@ def _read(folder: Path, rank: int) -> Any:
     if not file.exists():
         raise Refusal(f"{file} is missing. Copy the files of all nodes to that folder.")
     saved = torch.load(file, map_location="cpu", mmap=True, weights_only=False)
-    if saved["format"] != FORMAT:
+    if saved["format"] > FORMAT:
         raise Refusal(f"{file} has format {saved['format']}. Install a newer mylaunch.")
     return saved
 

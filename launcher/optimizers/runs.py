@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..sharding.layout import Layout, Piece
-from .calls import given
+from .twins import given
 
 Scalars = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Runs:
         self._layout = layout
         self._of_flat: defaultdict[int, list[Piece]] = defaultdict(list)
         for piece in sorted(layout.pieces.values(), key=lambda piece: piece.offset):
-            self._of_flat[piece.flat] += [piece] if piece.length else []
+            self._of_flat[piece.flat].append(piece)
         # Weights with one history share one dictionary. None stands for never stepped.
         self.scalars: dict[Any, Scalars | None] = {}
 
@@ -45,14 +45,15 @@ class Runs:
             views.append([])
             for number in numbers:
                 flat, gradient = self._layout.flats[number], gradient_of(number)
-                for run in self._runs(number, state[flat], skipped):
-                    span = slice(run[0].offset, run[-1].offset + run[-1].length)
-                    view = flat.detach()[span]
-                    view.grad = None if gradient is None else gradient[span]
+                tensors = split(state[flat], flat)[0]
+                self._keep_apart(number, state[flat])
+                for run in self._runs(number, skipped):
+                    span = _span(run)
+                    view = _part(flat.detach(), span)
+                    view.grad = None if gradient is None else _part(gradient, span)
                     if (scalars := self.scalars[run[0].weight]) is not None:
-                        tensors = split(state[flat], flat)[0]
                         own_state[view] = copy.deepcopy(scalars) | {
-                            k: t[span] for k, t in tensors.items()
+                            name: _part(tensor, span) for name, tensor in tensors.items()
                         }
                     views[-1].append(view)
                     runs.append((run, flat, span, view))
@@ -60,7 +61,7 @@ class Runs:
             with given(optimizer, of_groups, own_state):
                 method()
         # The longest last: the flat tensor's own scalars are those of most of its weights.
-        for run, flat, span, view in sorted(runs, key=lambda each: each[3].numel()):
+        for run, flat, span, view in sorted(runs, key=lambda each: each[2].stop - each[2].start):
             _write_back(view, flat.detach()[span])
             if not own_state[view]:
                 continue
@@ -72,16 +73,54 @@ class Runs:
             state[flat].update(copy.deepcopy(scalars))
             self.scalars.update({piece.weight: scalars for piece in run})
 
-    def _runs(self, number: int, state: dict[str, Any], skipped: set[Any]) -> list[list[Piece]]:
-        pieces = self._of_flat[number]
-        so_far = split(state, self._layout.flats[number])[1] if state else None
-        for piece in pieces:
+    def keep_apart(self, state: dict[Any, Any]) -> None:
+        """From now on each weight has scalars of its own. `state` is by flat tensor."""
+        for number, flat in enumerate(self._layout.flats):
+            self._keep_apart(number, state.get(flat))
+
+    def state_of(self, weight: Any, state: dict[Any, Any]) -> tuple[Any, Scalars | None]:
+        """This rank's part of the weight's tensors, and its scalars."""
+        piece = self._layout.pieces[weight]
+        flat = self._layout.flats[piece.flat]
+        tensors, scalars = split(state.get(flat, {}), flat)
+        parts = {name: piece.within(tensor) for name, tensor in tensors.items()}
+        return parts, self.scalars.get(weight, scalars if state.get(flat) else None)
+
+    def _keep_apart(self, number: int, state: dict[str, Any] | None) -> None:
+        so_far = copy.deepcopy(split(state, self._layout.flats[number])[1]) if state else None
+        for piece in self._of_flat[number]:
             self.scalars.setdefault(piece.weight, so_far)
 
-        def history(piece: Piece) -> int | None:
-            return None if piece.weight in skipped else id(self.scalars[piece.weight])
+    def _runs(self, number: int, skipped: set[Any]) -> list[list[Piece]]:
+        """Weights with no part on this rank have runs too, so that their scalars go on."""
 
-        return [list(run) for key, run in itertools.groupby(pieces, history) if key is not None]
+        def history(piece: Piece) -> int:
+            return 0 if piece.weight in skipped else id(self.scalars[piece.weight])
+
+        here = [piece for piece in self._of_flat[number] if piece.length]
+        elsewhere = sorted((p for p in self._of_flat[number] if not p.length), key=history)
+        groups = itertools.chain(*(itertools.groupby(each, history) for each in (here, elsewhere)))
+        return [list(run) for key, run in groups if key]
+
+
+def _span(run: list[Piece]) -> slice:
+    return slice(run[0].offset, run[-1].offset + run[-1].length) if run[0].length else slice(0, 0)
+
+
+def _part(flat: torch.Tensor, span: slice) -> torch.Tensor:
+    """Not every kernel takes an empty tensor."""
+    return flat[span] if span.stop else flat.new_zeros(1)
+
+
+def placed(value: Any, name: str, flat: torch.Tensor, optimizer: Any) -> Any:
+    """A copy of an entry. torch keeps `step` on the host, unless a kernel reads it."""
+    if name == "step" and type(optimizer).__module__.startswith("deepspeed."):
+        return int(value)
+    if not torch.is_tensor(value):
+        return copy.deepcopy(value)
+    groups = optimizer.param_groups
+    on_the_device = name != "step" or any(g.get("fused") or g.get("capturable") for g in groups)
+    return value.to(flat.device if on_the_device else "cpu", copy=True)
 
 
 def _calls(optimizer: Any, views: list[list[torch.Tensor]]) -> list[list[list[torch.Tensor]]]:
@@ -102,5 +141,5 @@ def split(state: dict[str, Any], of: torch.Tensor) -> tuple[dict[str, torch.Tens
 
 def _write_back(result: torch.Tensor, place: torch.Tensor) -> None:
     """As a rule the optimizer has worked in place."""
-    if result.data_ptr() != place.data_ptr():
+    if len(place) and result.data_ptr() != place.data_ptr():
         place.copy_(result)

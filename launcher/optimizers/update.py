@@ -2,95 +2,158 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from ..errors import Refusal
 from ..gradients.clipping import Clipping
 from ..gradients.store import Gradients
-from ..runtime import ranks
+from ..runtime.seams import changed
 from ..runtime.zero import name_of
-from .composite import Composite, Member
-from .probe import Kind
+from .flat_state import FlatState
+from .general import General, optimizers_in
+from .kinds import Kind, Member
+from .masters import Masters
+from .owners import Owners
 from .runs import Runs
-from .whole import Whole
+from .sharded import Sharded
+from .shards import Pool
+from .twins import Composite, twin_of
 
 
 class Update:
-    def __init__(self, gradients: Gradients, clipping: Clipping, kind: Kind) -> None:
+    def __init__(self, gradients: Gradients, clipping: Clipping, members: list[Member]) -> None:
         self.layout, self._gradients, self._clipping = gradients.layout, gradients, clipping
-        self._kind, self.runs, self.device = kind, Runs(gradients.layout), gradients.device
-        self.members = self.inner.members if isinstance(self.inner, Composite) else []
-        self.wholes = {
-            member: Whole(member, self.layout, gradients.device)
-            for member in self.members
-            if member.kind is not Kind.ELEMENTWISE
-        }
+        self.members, self.runs, self.device = members, Runs(self.layout), gradients.device
+        self.pool = Pool(self.layout, self.device)
+        # Otherwise ZeRO steps the twin of the only member.
+        self.is_composite = isinstance(self.inner, Composite)
+        self._twins: dict[Member, Any] = {}
+        self.flat: dict[Member, FlatState] = {}
+        self.by_weight: dict[Member, Owners | General] = {}
+        for member in members:
+            if member.kind is Kind.GENERAL:
+                self.by_weight[member] = General(member, self.pool, self.device)
+            elif member.kind is Kind.OWNED:
+                self.by_weight[member] = Owners(member, self.pool, self.device)
+            else:
+                twin = twin_of(member.optimizer) if self.is_composite else self.inner
+                self._twins[member] = twin
+                self.flat[member] = FlatState(member, twin, self.runs, self.pool)
         # The members that have been stepped with the present gradients, and the window of those.
         self._stepped: set[Member] = set()
         self._window = -1
-        self._are_finite = True
+        self._are_finite: bool | None = None
+        self._always_absent: set[Any] | None = None
 
     @property
     def inner(self) -> Any:
         """The optimizer that ZeRO steps."""
         return self.layout.optimizer.optimizer
 
+    def waiting(self) -> list[Member]:
+        """The members that have not been stepped with the present gradients."""
+        if self._window != self._gradients.window:
+            self._window, self._stepped, self._are_finite = self._gradients.window, set(), None
+        return [member for member in self.members if member not in self._stepped]
+
+    def is_last(self, member: Member) -> bool:
+        """Whether this member's step ends the engine's."""
+        return self.waiting() == [member] or not self._begin()
+
     def run(self, engine: Any, by_engine: Callable[[], None]) -> None:
-        for member in self.members:
-            self.step_member(member)
         skipped = self._gradients.absent()
         with contextlib.ExitStack() as stack:
-            if self.members:  # DeepSpeed still sees to an overflow, and to the model's own weights
-                stack.enter_context(patch.object(self.inner, "is_driven", True))
+            if self.is_composite:  # DeepSpeed still sees to an overflow, and to the model's weights
+                for member in self.waiting():
+                    self.step_member(member)
+                stack.enter_context(changed(self.inner, "is_driven", True))
             else:
+                stack.enter_context(self._changing_state(self.members[0]))
                 stack.enter_context(self._clipping.by_deepspeed(engine))
-                if skipped or self.runs.scalars:
+                if self.members[0].kind is Kind.OPAQUE:
+                    self._keep_still(skipped, stack)
+                elif skipped or self.runs.scalars:
                     self._leave_out(skipped, stack)
             self._gradients.before_step()
             by_engine()
 
-    def is_last(self, member: Member) -> bool:
-        """Whether this member's step ends the engine's."""
-        self._begin()
-        return not self._are_finite or self._stepped | {member} == set(self.members)
-
     def step_member(self, member: Member) -> None:
-        self._begin()
-        if member not in self._stepped and self._are_finite:
-            self._stepped.add(member)
-            vars(member.optimizer)["_opt_called"] = (
-                True  # a scheduler looks, also where no weight is
-            )
-            self._call(member, member.optimizer.step, self._gradients.absent(), steps=True)
+        if not self._begin():
+            return
+        self._stepped.add(member)
+        skipped, driver = self._gradients.absent(), self.by_weight.get(member)
+        self.layout.land_writes()
+        with torch.no_grad(), self._changing_state(member):
+            if isinstance(driver, General):
+                args, kwargs = member.arguments
+                driver.call(
+                    functools.partial(member.step, *args, **kwargs),
+                    lambda weight: None if weight in skipped else self._gradients.piece(weight),
+                )
+            elif driver:
+                driver.step(self._gradients.piece, skipped)
+            else:
+                self._step_on_runs(member, skipped)
 
     def switch(self, member: Member, method: Callable[[], Any]) -> None:
         """`train` or `eval` of an optimizer that keeps other weights for an evaluation."""
-        self._call(member, method, set(), steps=False)
-        self.layout.publish()
+        if isinstance(driver := self.by_weight[member], General):
+            self.layout.land_writes()
+            with torch.no_grad(), self._changing_state(member):
+                driver.call(method, None)
+            self.layout.publish()
 
-    def _begin(self) -> None:
-        if self._window != self._gradients.window:
-            self._window, self._stepped = self._gradients.window, set()
-            self._are_finite = bool(self._gradients.total_norm().isfinite())
+    def load(self, member: Member, method: Callable[[], Any]) -> Any:
+        """torch casts loaded state to the dtype of its weight, so that has to be fp32."""
+        driver = self.by_weight.get(member)
+        weights = [weight for weight in member.weights if weight in self.layout.pieces]
+        masters = driver.masters if isinstance(driver, General) else Masters(weights, self.pool)
+        with masters.standing_in():
+            return method()
+
+    def take_in_state(self) -> None:
+        """What the script has done to `optimizer.state`, before a checkpoint."""
+        for driver in *self.flat.values(), *self.by_weight.values():
+            driver.take_in()
+        for flat in self.flat.values():
+            flat.show()
+
+    def state_by_weight(self) -> list[torch.Tensor]:
+        """This rank's tensors that DeepSpeed knows nothing of."""
+        states = [dict(o.state) for m in self.by_weight for o in optimizers_in(m.optimizer)]
+        tensors = filter(torch.is_tensor, tree_leaves(states))
+        return [each.shard.local if isinstance(each, Sharded) else each for each in tensors]
+
+    def _begin(self) -> bool:
+        """Whether the gradients are finite."""
+        self.waiting()
+        if self._are_finite is None:
+            is_finite = bool(self._gradients.total_norm().isfinite())
+            self._are_finite = is_finite and not self._gradients.has_overflowed()
             self._clipping.clip_to_the_configured_limit()
+        return self._are_finite
 
-    @torch.no_grad()
-    def _call(self, member: Member, method: Any, skipped: set[Any], *, steps: bool) -> None:
-        self.layout.land_writes()
-        if whole := self.wholes.get(member):
-            whole.call(method, self._gradients.piece if steps else None, skipped)
-            return
-        numbers = {id(group): n for n, group in enumerate(self.inner.param_groups)}
-        all_flats = range(len(self.layout.flats))
-        flats = [
-            [flat for flat in all_flats if self.layout.group_of(flat) == numbers.get(id(group))]
-            for group in member.optimizer.param_groups
-        ]
-        gradient_of = self._flat_gradient if steps else lambda _: None
-        self.runs.call(member.optimizer, method, flats, self.inner.state, gradient_of, skipped)
+    @contextlib.contextmanager
+    def _changing_state(self, member: Member) -> Iterator[None]:
+        vars(member.optimizer)["_opt_called"] = True  # or a scheduler warns that it is first
+        if flat := self.flat.get(member):
+            flat.take_in()
+        yield
+        self.pool.changed()
+        if flat:
+            flat.show()
+
+    def _step_on_runs(self, member: Member, skipped: set[Any]) -> None:
+        twin = self._twins[member]
+        flats: list[list[int]] = [[] for _ in twin.param_groups]
+        for flat in range(len(self.layout.flats)):
+            owner, number = self.inner.sources[self.layout.group_of(flat)]
+            flats[number] += [flat] if owner is member else []
+        self.runs.call(twin, twin.step, flats, self.inner.state, self._flat_gradient, skipped)
 
     def _flat_gradient(self, number: int) -> torch.Tensor:
         gradient = torch.zeros_like(self.layout.flats[number])
@@ -99,15 +162,33 @@ class Update:
                 piece.within(gradient).copy_(self._gradients.piece(weight))
         return gradient
 
+    def _keep_still(self, skipped: set[Any], stack: contextlib.ExitStack) -> None:
+        """A weight that never has a gradient keeps a state of zeros, so only decay is undone."""
+        if self._always_absent is None:
+            self._always_absent = skipped
+        if differing := skipped ^ self._always_absent:
+            weight = min(differing, key=self._gradients.index.__getitem__)
+            raise Refusal(
+                f"{name_of(weight)} has a gradient in only some steps, and "
+                f"{self.members[0].name} cannot leave one weight out under ZeRO. Use an optimizer "
+                "of torch's, or zero_grad(set_to_none=False) with a gradient in the first step."
+            )
+        step, flats = self.inner.step, self.layout.flats
+
+        def step_the_others(*args: Any, **kwargs: Any) -> None:
+            pieces = map(self.layout.pieces.__getitem__, skipped)
+            now = {id(flat) for group in self.inner.param_groups for flat in group["params"]}
+            still = [p.within(flats[p.flat]) for p in pieces if id(flats[p.flat]) in now]
+            before = [part.clone() for part in still]
+            step(*args, **kwargs)
+            for part, value in zip(still, before, strict=True):
+                part.copy_(value)
+
+        if skipped:
+            stack.enter_context(changed(self.inner, "step", step_the_others))
+
     def _leave_out(self, skipped: set[Any], stack: contextlib.ExitStack) -> None:
         inner, zero = self.inner, self.layout.optimizer
-        if self._kind is not Kind.FLAT:
-            ranks.warn(
-                f"{name_of(min(skipped, key=self._gradients.index.__getitem__))} has no gradient, "
-                f"but {type(inner).__name__} cannot leave one weight out under ZeRO. Its momentum "
-                "and decay go on."
-            )
-            return
         step, flats = inner.step, self.layout.flats
         numbers = {id(flat): number for number, flat in enumerate(flats)}
 
@@ -116,6 +197,6 @@ class Update:
             method = functools.partial(step, *args, **kwargs)
             self.runs.call(inner, method, now, inner.state, lambda n: flats[n].grad, skipped)
 
-        stack.enter_context(patch.object(inner, "step", step_on_runs))
+        stack.enter_context(changed(inner, "step", step_on_runs))
         if getattr(zero, "deepspeed_adam_offload", False):  # its shortcuts take the whole tensor
-            stack.enter_context(patch.object(zero, "deepspeed_adam_offload", False))
+            stack.enter_context(changed(zero, "deepspeed_adam_offload", False))

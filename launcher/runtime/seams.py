@@ -4,10 +4,11 @@ A patch is a module whose functions carry seams. Importing it changes nothing: t
 integration/patches.py says when each applies.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -152,3 +153,17 @@ def never_compiled(function: Function) -> Function:
 def bind(original: Any, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
     """The arguments that the caller typed, by name, before the library fills in its defaults."""
     return inspect.signature(original).bind(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object's attribute another value for a while."""
+    is_its_own, before = name in vars(owner), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if is_its_own or name not in vars(owner):
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)

@@ -87,8 +87,22 @@ def add(turns: Turns, weights: list[Any], inputs: list[torch.Tensor]) -> torch.T
     weights = [weight for weight in weights if weight.requires_grad]
     if not inputs or torch._C._are_functorch_transforms_active():
         return None
+    for weight in weights:
+        if len(weight._backward_hooks or ()) > 1:
+            _spare_other_hooks(weight._backward_hooks)
     last = _Reduce.apply(turns, *inputs)
     return _Barrier.apply(turns, last, *weights)
+
+
+def _spare_other_hooks(hooks: dict[int, Any]) -> None:
+    """Behind a barrier an unused weight's hooks are called with None. In plain torch none is."""
+    for key, hook in hooks.items():
+        if getattr(hook, "func", None) not in (_fill_if_unused, _unless_unused):
+            hooks[key] = functools.partial(_unless_unused, hook)
+
+
+def _unless_unused(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
 
 
 def join(output: torch.Tensor, barrier: torch.Tensor) -> torch.Tensor:

@@ -226,6 +226,7 @@ class Stage1WithFp32Gradients(Layout):
         self.optimizer.update_lp_params()
 
 
+PARALLELISM = "under tensor, pipeline, sequence or expert parallelism"
 LAYOUTS: dict[str, Any] = {
     OPTIMIZER: Stage3,
     "DeepSpeedZeroOptimizer": Stage1And2,
@@ -236,16 +237,18 @@ LAYOUTS: dict[str, Any] = {
 def why_unknown(config: dict[str, Any], model: Any, *, is_parallel: bool) -> str | None:
     """Before the engine is built. In these jobs only DeepSpeed can tell where a gradient is."""
     from deepspeed.moe.utils import is_moe_param
+    from deepspeed.runtime.tensor_parallel import init_utils
 
     zero = config["zero_optimization"]
     offload = zero.get("offload_optimizer") or {}
     is_parallel |= any(map(is_moe_param, model.parameters()))
     is_parallel |= (config.get("tensor_parallel") or {}).get("autotp_size", 0) > 1
+    is_parallel |= (getattr(init_utils, "_TP_MODEL_INIT_ARGS", None) or {}).get("tp_size", 0) > 1
     is_parallel |= bool((config.get("expert_parallel") or {}).get("enabled"))
     autocast = config.get("torch_autocast") or {}
     scales_by_torch = autocast.get("enabled") and "bf" not in str(autocast.get("dtype"))
     reasons = {
-        "under tensor, pipeline, sequence or expert parallelism": is_parallel,
+        PARALLELISM: is_parallel,
         "under DeepCompile": config["compile"].get("deepcompile"),
         "with the optimizer on NVMe": offload.get("device") == "nvme",
         "with a partial offload": offload.get("ratio", 1) != 1,

@@ -22,21 +22,23 @@ def is_in(folder: Path) -> bool:
     return any(folder.glob(FILE.format("*", "*")))
 
 
-def save(engine: Any, folder: Path) -> None:
+def save(engine: Any, folder: Path, client_state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # A shard may be a view, and torch would write all of the buffer that it lies in.
     tensors = {name: t.to("cpu", copy=True) for name, t in _own_tensors(engine).items()}
     draft = _own_file(folder).with_suffix(".partial")
-    torch.save({"format": FORMAT, "tensors": tensors}, draft)
+    torch.save({"format": FORMAT, "tensors": tensors, "client_state": client_state}, draft)
     torch.distributed.barrier()  # so that the folder has either all new files or all old ones
     draft.replace(_own_file(folder))
     torch.distributed.barrier()
 
 
-def load(engine: Any, folder: Path) -> None:
+def load(engine: Any, folder: Path) -> dict[str, Any]:
+    """Returns the `client_state` of the save."""
     count = int(max(folder.glob(FILE.format("*", "*")), key=os.path.getmtime).stem.split("_")[-1])
     numbers = [ranks.rank()] if count == ranks.world_size() else range(count)
-    saved = [_read(folder / FILE.format(number, count)) for number in numbers]
+    files = [_read(folder / FILE.format(number, count)) for number in numbers]
+    saved = [file["tensors"] for file in files]
     own, weights = _own_tensors(engine), dict(engine.module.named_parameters())
 
     def shape(name: str) -> tuple[int, ...]:
@@ -49,6 +51,7 @@ def load(engine: Any, folder: Path) -> None:
         is_cut_anew = name in weights and count != ranks.world_size()
         parts = [each[name] for each in saved]
         tensor.copy_(own_part(parts, weights[name]) if is_cut_anew else parts[0])
+    return files[0].get("client_state", {})
 
 
 def own_part(shards: list[torch.Tensor], weight: Any) -> torch.Tensor:
@@ -62,13 +65,13 @@ def own_part(shards: list[torch.Tensor], weight: Any) -> torch.Tensor:
     return torch.nn.functional.pad(part, (0, length - len(part)))
 
 
-def _read(file: Path) -> dict[str, torch.Tensor]:
+def _read(file: Path) -> dict[str, Any]:
     if not file.exists():
         raise Refusal(f"{file} is missing. Copy the files of all nodes to that folder.")
-    saved = torch.load(file, mmap=True)
+    saved = torch.load(file, mmap=True, weights_only=False)
     if saved["format"] != FORMAT:
         raise Refusal(f"{file} has format {saved['format']}. Install a newer mylaunch.")
-    return saved["tensors"]
+    return saved
 
 
 def _own_file(folder: Path) -> Path:

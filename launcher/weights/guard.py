@@ -84,11 +84,16 @@ def guard_what_a_forward_lists(original: Any) -> Any:
 
 @never_compiled
 def _guard_if_empty(pair: tuple[str, Any]) -> tuple[str, Any]:
-    weight = pair[1]
+    even_when_lifted(pair[1])
+    return pair
+
+
+@never_compiled
+def even_when_lifted(weight: Any) -> None:
+    """Until the present call ends."""
     if id(weight) in _weights and _depth and not is_gathered(weight):
         weight.__class__ = Weight
         _listed.setdefault(_depth, set()).add(weight)
-    return pair
 
 
 @contextlib.contextmanager

@@ -16,14 +16,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from ..errors import Refusal
 from ..runtime import ranks
-from ..runtime.seams import bind
+from ..runtime.seams import bind, changed
 from . import fit
 from .export import SHARDS, check_files
 from .frozen import own_part, plain_shard
@@ -60,7 +59,7 @@ def load_checkpoint(original: Any, own_loader: Any, engine: Any, *args: Any, **k
         given.update(tag=folder.name)
         with (
             _loading_universal(engine),
-            patch.object(engine.optimizer, "load_state_dict", lambda **_: loader()),
+            changed(engine.optimizer, "load_state_dict", lambda **_: loader()),
         ):
             _, client_state = original(*call.args, **call.kwargs)
     else:
@@ -188,7 +187,7 @@ def _convert(folder: Path, output: Path) -> None:
         inject_missing_state=True,
     )
     with (
-        patch.object(ds_to_universal, "_do_parallel_work", share),
+        changed(ds_to_universal, "_do_parallel_work", share),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(_ShareDone),
     ):
@@ -201,7 +200,7 @@ def _loading_universal(engine: Any) -> Iterator[None]:
     """Mapped, so that a rank reads only its own part of each weight."""
     from torch.utils.serialization import config
 
-    universal = patch.object(engine._config, "load_universal_checkpoint", True)
+    universal = changed(engine._config, "load_universal_checkpoint", True)
     with universal, config.patch({"load.mmap": True}):
         yield
 

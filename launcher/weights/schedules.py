@@ -5,11 +5,10 @@ https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/scheduler.
 
 import math
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from ..runtime.seams import wraps
+from ..runtime.seams import changed, wraps
 from .resharding import SAVED_ON
 
 # On a scheduler, and so in its state dict: its steps for one update, if not accelerate's number.
@@ -61,7 +60,7 @@ def step_at_the_saved_pace(original: Any, wrapper: Any, *args: Any, **kwargs: An
     pace = vars(wrapper.scheduler).get(PACE)
     if pace is None or not wrapper.gradient_state.sync_gradients:
         return original(wrapper, *args, **kwargs)
-    with patch.object(wrapper, "split_batches", True):
+    with changed(wrapper, "split_batches", True):
         for _ in range(pace):
             if wrapper.scheduler._step_count <= getattr(wrapper.scheduler, "total_steps", math.inf):
                 original(wrapper, *args, **kwargs)

@@ -36,13 +36,17 @@ class Added:
 
 
 class LeftOut:
-    def __init__(self, optimizer: Any, frozen: list[Any]) -> None:
-        self._optimizer, self._frozen = optimizer, frozen
-        self._groups = len(optimizer.param_groups)
+    def __init__(self, frozen: list[Any]) -> None:
+        self._frozen = frozen
+        self._groups: dict[Any, int] = {}
+
+    def watch(self, optimizers: list[Any]) -> None:
+        self._groups = {optimizer: len(optimizer.param_groups) for optimizer in optimizers}
 
     def refuse_new_weights(self) -> None:
         unfrozen = next((weight for weight in self._frozen if weight.requires_grad), None)
-        if unfrozen is not None or len(self._optimizer.param_groups) > self._groups:
+        has_grown = any(len(each.param_groups) > count for each, count in self._groups.items())
+        if unfrozen is not None or has_grown:
             what = "a new group of weights" if unfrozen is None else name_of(unfrozen)
             raise Refusal(
                 f"{in_script('The backward')} is meant to train {what}, which DeepSpeed left out "

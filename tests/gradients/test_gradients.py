@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
-from harness import DEVICE, RANK, ours, refused, said
-from loops import adamw, assert_same, sharded, steps
+from harness import DEVICE, RANK, ours, refused, whole
+from loops import Net, Sharded, adamw, assert_same, sgd, sharded, steps
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -104,15 +104,34 @@ def test_a_function_of_the_weights_alone_is_compiled_while_there_are_gradients(m
     assert backend.frame_count == 1
 
 
-def test_a_typed_limit_holds_with_a_warning(capsys):
-    def plain(job):
-        nn.utils.clip_grad_norm_(job.model.parameters(), 0.2)
+def clip_at(limit):
+    return between(lambda job: nn.utils.clip_grad_norm_(job.model.parameters(), limit) and None)
 
-    def own(job):
-        nn.utils.clip_grad_norm_(job.model.parameters(), 0.05)
 
-    assert_same(between(own), plain_loop=between(plain), clipping=0.2)
-    assert said(capsys, "clips at 0.05, but deepspeed.gradient_clipping is 0.2")
+def test_two_limits_are_a_conflict_that_set_decides():
+    with refused("clips at 0.05", "gradient_clipping is 0.2", "=auto", "=0.2"):
+        clip_at(0.05)(sharded(clipping=0.2))
+    for value, limit in ("0.2", 0.2), ("auto", 0.05):
+        chosen = [f"deepspeed.gradient_clipping={value}"]
+        assert_same(clip_at(0.05), plain_loop=clip_at(limit), clipping=0.2, overrides=chosen)
+
+
+def test_with_no_limit_anywhere_nothing_is_clipped():
+    def loop(job):
+        job.backward(0, 30)
+        job.optimizer.step()
+
+    assert_same(loop, clipping=None)
+
+
+@pytest.mark.parametrize("limit", [None, "auto"])
+def test_a_second_model_keeps_its_own_clip(limit):
+    first = assert_same(clip_at(0.05), clipping=limit)
+    first.accelerator.free_memory()
+    torch.manual_seed(0)
+    model = Net()
+    clip_at(0.05)(Sharded(model, sgd(model)))
+    torch.testing.assert_close(whole(model), whole(first.model))
 
 
 def test_the_default_limit_says_once_that_it_has_changed_a_step(capsys):
@@ -261,14 +280,15 @@ def test_a_value_set_through_deepspeed_counts_in_the_norm():
     assert_same(between(write), stage=2)
 
 
-def test_after_the_step_norms_are_left_and_values_get_a_warning(capsys):
+def test_after_the_step_only_norms_are_left():
     job = sharded()
     job.backward(0)
     before = job.model.head.weight.grad.norm()
     job.optimizer.step()
     assert job.model.head.weight.grad.norm() == before > 0
-    assert not job.model.head.weight.grad.any()
-    assert said(capsys, "uses gradients after the optimizer's step")
+    with refused("has used up", "weight.grad.clone()"):
+        job.model.head.weight.grad.any()
+    job.model.to(DEVICE)
     job.model.zero_grad()
     assert job.model.head.weight.grad is None
     steps(job)
@@ -304,3 +324,103 @@ def test_no_stream_overtakes_an_edit_or_a_step(layout):
             job.optimizer.zero_grad()
 
     assert_same(loop, tolerance=0.1 if layout else 1e-4, **layout)
+
+
+def test_a_gradient_that_is_kept_past_a_later_backward():
+    job = sharded()
+    job.backward(0)
+    kept = job.model.head.weight.grad.detach()
+    job.optimizer.zero_grad()
+    job.backward(1)
+    with refused("a later backward has used up"):
+        job.model.head.weight.grad.add_(kept)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_step_on_gradients_that_were_never_dropped(stage):
+    job = sharded(stage=stage)
+    job.backward(0)
+    job.optimizer.step()
+    with refused("no backward since the last step"):
+        job.optimizer.step()
+    job.backward(1)
+    with refused("has not dropped the last step's gradients"):
+        job.optimizer.step()
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_gradients_that_are_zeroed_still_count(stage):
+    def loop(job):
+        for batch in range(4):
+            job.backward(batch, spare=batch == 0)
+            if batch == 2:
+                job.optimizer.zero_grad(set_to_none=False)
+            job.optimizer.step()
+            job.optimizer.zero_grad(set_to_none=False)
+
+    assert_same(loop, stage=stage)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda job: job.clip(job.model.parameters(), 0.1),
+        lambda job: nn.utils.clip_grad_norm_(job.model.parameters(), 0.1),
+        lambda job: job.engine.zero_grad(),
+        lambda job: job.model.head.weight.grad.mul_(0.1),
+    ],
+)
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_use_between_two_micro_batches(use, stage):
+    job = sharded(stage=stage, gradient_accumulation_steps=2)
+    with job.accelerator.accumulate(job.engine):
+        job.backward(0)
+        job.optimizer.step()
+        job.optimizer.zero_grad()
+        with refused("between two micro-batches", "sync_gradients"):
+            use(job)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_edit_does_not_hide_an_overflow(stage):
+    job = sharded(stage=stage, fp16={"enabled": True, "initial_scale_power": 30})
+    before = whole(job.model)
+    between(lambda job: [w.grad.nan_to_num_(0, 0, 0) for w in job.model.parameters()], 1)(job)
+    assert job.optimizer.step_was_skipped
+    torch.testing.assert_close(whole(job.model), before)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_weights_outside_the_optimizer_have_averaged_gradients(stage):
+    def loop(job):
+        second = torch.optim.SGD([*job.model.head.parameters()], lr=0.1)
+        for batch in range(3):
+            job.backward(batch, spare=False)
+            nn.utils.clip_grad_norm_(job.model.parameters(), 0.05)
+            for each in job.optimizer, second:
+                each.step()
+                each.zero_grad()
+
+    assert_same(loop, lambda model: sgd(model.blocks), stage=stage)
+
+
+def test_at_stage_0_an_unused_weight_does_not_decay():
+    def loop(job):
+        for batch in range(3):
+            job.backward(batch, spare=False)
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+
+    assert_same(loop, adamw, stage=0)
+
+
+def test_the_hook_of_an_unused_weight_is_not_called():
+    def build():
+        model = Net()
+        for block in model.blocks:
+            block.unused = nn.Parameter(torch.ones(3))
+        for weight in model.parameters():
+            weight.register_hook(lambda gradient: gradient / 2)
+        return model
+
+    assert_same(steps, build=build)

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import toy_optimizers as toys
-from harness import DEVICE, engine_for, ours, refused, said, start_anew, whole
+from harness import DEVICE, RANK, engine_for, ours, refused, said, start_anew, whole
 from loops import Net, assert_same, config_for, sharded, steps
 from toy_optimizers import ALONE, groups, muon_and_adamw
 
@@ -18,7 +18,7 @@ ROUGH = 0.02
 @pytest.mark.parametrize("name", ALONE)
 @pytest.mark.parametrize("layout", [{"stage": 1}, {"stage": 2, "offload": True}, {}], ids=str)
 def test_an_optimizer_that_zero_cannot_step(name, layout, monkeypatch):
-    monkeypatch.setattr(ours("optimizers.whole"), "ROUND_ELEMENTS", 100)
+    monkeypatch.setattr(ours("optimizers.owners"), "ROUND_ELEMENTS", 100)
     assert_same(steps, ALONE[name], tolerance=1e-3, **layout)
 
 
@@ -26,40 +26,57 @@ def test_an_optimizer_that_zero_cannot_step(name, layout, monkeypatch):
     ("build", "kind"),
     [
         *((getattr(torch.optim, name), "FLAT") for name in ("AdamW", "SGD", "NAdam", "RMSprop")),
-        (torch.optim.Adafactor, "PER_WEIGHT"),
-        (toys.TrustRatio, "PER_WEIGHT"),
-        (toys.OneDistance, "COUPLED"),
-        (toys.ScheduleFree, "ELEMENTWISE"),
+        (torch.optim.Adafactor, "OWNED"),
+        (type("Adafactor", (torch.optim.Adafactor,), {}), "GENERAL"),
+        (type("AdamW", (torch.optim.AdamW,), {}), "GENERAL"),
+        (toys.TrustRatio, "GENERAL"),
     ],
 )
 @pytest.mark.ranks({}, count=1)
-def test_the_kind_is_found_by_trial_and_the_optimizer_is_left_alone(build, kind):
-    model = Net()
-    optimizer = type("Renamed", (build,), {})(groups(model), lr=0.01)
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)  # a warm-up from 0
-    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    assert ours("optimizers.probe").kind_of(optimizer, torch.device(DEVICE)).name == kind
-    torch.testing.assert_close(model.state_dict(), before)
-    assert not optimizer.state and torch.get_rng_state().equal(state)
+def test_a_fast_path_goes_by_exact_class(build, kind):
+    optimizer = build(groups(Net()), lr=0.01)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
+    assert ours("optimizers.kinds").Member(optimizer).kind.name == kind
 
 
-def test_a_rank_keeps_and_holds_only_its_share(monkeypatch):
-    monkeypatch.setattr(ours("optimizers.whole"), "ROUND_ELEMENTS", 100)
-    held = []
-
-    def objects(model):
-        optimizer = torch.optim.Adafactor(model.parameters())
-        optimizer.register_step_pre_hook(
-            lambda own, *_: held.append(sum(w.numel() for w in own.param_groups[0]["params"]))
-        )
-        return [optimizer]
-
-    job = sharded(objects)
+@pytest.mark.parametrize("name", ["adafactor", "trust ratio"])
+def test_a_rank_keeps_only_its_share_of_the_state(name):
+    job = sharded(ALONE[name])
     steps(job, 1)
-    [member] = job.engine.basic_optimizer.members
-    states = [t for state in member.optimizer.state.values() for t in state.values()]
-    assert 0 < max(held) <= 100 and sum(held) < 0.6 * sum(w.numel() for w in job.model.parameters())
-    assert sum(tensor.numel() for tensor in states) < 0.5 * sum(held)
+    tensors = [tensor for entries in job.optimizer.state.values() for tensor in entries.values()]
+    assert 0 < sum(len(t.shard.local) for t in tensors) < 0.7 * sum(t.numel() for t in tensors)
+
+
+@pytest.mark.parametrize(("name", "gathers"), [("trust ratio", False), ("low rank", True)])
+def test_a_line_says_when_a_step_gathers(name, gathers, capsys):
+    steps(sharded(ALONE[name]), 1)
+    assert RANK or said(capsys, "needs whole tensors: its step has gathered") == gathers
+
+
+def test_random_draws_are_the_same_on_ranks_with_other_seeds():
+    class Projected(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad * torch.rand((), device=DEVICE), alpha=0.1)
+
+    def loop(job):
+        torch.manual_seed(0 if job.is_plain else RANK)
+        steps(job)
+
+    assert_same(loop, lambda model: [Projected(model.parameters())])
+
+
+@pytest.mark.parametrize("line", toys.HABITS)
+def test_a_habit_that_could_slip_past_the_shards(line):
+    assert_same(steps, lambda model: [toys.OneLine(groups(model)[:1], line)], stage=2)
+
+
+@pytest.mark.parametrize("line", ["p.data_ptr()", "p.t_()", "torch.distributed.all_reduce(g)"])
+def test_a_habit_that_cannot_work(line):
+    job = sharded(lambda model: [toys.OneLine(groups(model)[:1], line)], stage=2)
+    with refused("spread over the ranks", "stage=0"):
+        steps(job, 1)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -136,13 +153,15 @@ def with_an_empty_group(model):
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize(
-    "objects", [with_an_empty_group, ALONE["trust ratio"], ALONE["schedule-free"], muon_and_adamw]
+    "objects", [with_an_empty_group, ALONE["lookahead"], ALONE["schedule-free"], muon_and_adamw]
 )
 def test_a_resumed_job_goes_on_as_an_unbroken_one(objects, stage, request):
     if objects is muon_and_adamw and not stage:
         with refused("several optimizers", "at ZeRO stage 0"):
             sharded(objects, stage=0)
         return
+    if objects is ALONE["lookahead"] and not stage:  # it has no `state_dict`, which is all there is
+        objects = ALONE["trust ratio"]
     folder = "state-" + re.sub(r"\W", "", request.node.name)
 
     def loop(job):
@@ -171,25 +190,35 @@ def test_a_resumed_job_goes_on_as_an_unbroken_one(objects, stage, request):
     torch.testing.assert_close(whole(resumed.model), expected)
 
 
-@pytest.mark.parametrize(("name", "is_kept"), [("trust ratio", True), ("adafactor", False)])
-def test_a_checkpoint_from_flat_shards_opens(name, is_kept, monkeypatch, capsys):
-    """Earlier releases gave every optimizer flat shards."""
+def saved_from_flat_shards(build, folder, monkeypatch):
+    """Earlier releases gave flat shards to more optimizers."""
     with monkeypatch.context() as patch:
-        composite = ours("optimizers.composite")
-        patch.setattr(composite, "kind_of", lambda *_: composite.Kind.OPAQUE)
+        kinds = ours("optimizers.kinds")
+        patch.setattr(kinds, "_kind_of", lambda _: kinds.Kind.FLAT)
         patch.setattr(ours("optimizers.files"), "save", lambda *_: None)
-        old = sharded(ALONE[name])
-        old.backward(0)
-        gradient = old.model.head.weight.grad.clone()
-        old.optimizer.step()
-        old.accelerator.save_state(f"flat-{name}")
-    weights, new = whole(old.model), sharded(ALONE[name])
-    new.accelerator.load_state(f"flat-{name}")
-    torch.testing.assert_close(whole(new.model), weights)
-    state = new.engine.basic_optimizer.members[0].optimizer.state
-    assert bool(state) == is_kept and (is_kept or said(capsys, "that state starts anew"))
-    if new.model.head.weight in state:
-        torch.testing.assert_close(state[new.model.head.weight]["mean"], gradient / 2)
+        old = sharded(build)
+        steps(old, 2)
+        old.accelerator.save_state(folder)
+    return old
+
+
+def test_a_checkpoint_from_flat_shards_goes_on(monkeypatch):
+    def subclass(model):
+        return [type("Own", (torch.optim.AdamW,), {})(groups(model), eps=1e-3)]
+
+    steps(old := saved_from_flat_shards(subclass, "flat", monkeypatch), 2, first=2)
+    expected, new = whole(old.model), sharded(subclass)
+    new.accelerator.load_state("flat")
+    steps(new, 2, first=2)
+    torch.testing.assert_close(whole(new.model), expected)
+
+
+def test_flat_state_that_fits_no_whole_weight_stops(monkeypatch):
+    saved_from_flat_shards(ALONE["adafactor"], "flat-factors", monkeypatch)
+    new = sharded(ALONE["adafactor"])
+    with refused("state for flat shards", "load_optimizer_states=False"):
+        new.accelerator.load_state("flat-factors")
+    new.accelerator.load_state("flat-factors", load_optimizer_states=False)
     steps(new, 1)
 
 

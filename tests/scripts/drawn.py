@@ -173,7 +173,7 @@ class Trained:
 OPTIMIZERS = {
     "sgd": lambda model: [torch.optim.SGD(model.parameters(), lr=0.1)],
     "adamw": lambda model: [torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-2)],
-    **{name: toy_optimizers.ALONE[name] for name in ("trust ratio", "one distance")},
+    **{name: toy_optimizers.ALONE[name] for name in ("trust ratio", "one distance", "lookahead")},
     "adafactor": lambda model: [torch.optim.Adafactor(model.parameters(), eps=(1e-4, 1e-3))],
     "schedule-free": toy_optimizers.ALONE["schedule-free"],
 }

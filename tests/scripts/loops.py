@@ -32,7 +32,7 @@ class Plain:
 
     def __init__(self, model, objects):
         self.model, self.objects, self.optimizer = model, objects, objects[0]
-        self.clip = nn.utils.clip_grad_norm_
+        self.clip, self.built = nn.utils.clip_grad_norm_, objects[0]
 
     def backward(self, batch, factor=1, **options):
         for rank in range(RANKS):
@@ -45,7 +45,7 @@ class Sharded:
     def __init__(self, model, objects, **options):
         self.accelerator = Accelerator(step_scheduler_with_optimizer=False, **options)
         self.engine, *self.objects = self.accelerator.prepare(model, *objects)
-        self.model, self.optimizer = model, self.objects[0]
+        self.model, self.optimizer, self.built = model, self.objects[0], objects[0]
         self.clip = self.accelerator.clip_grad_norm_
 
     def backward(self, batch, factor=1, **options):
@@ -64,11 +64,12 @@ def config_for(stage=3, offload=False, clipping=0, step="script", **deepspeed):
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
     zero |= {"offload_optimizer": {"device": "cpu"}} if offload else {}
     deepspeed |= {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
-    return {"optimizer_step": step, "deepspeed": {"gradient_clipping": clipping, **deepspeed}}
+    deepspeed |= {} if clipping is None else {"gradient_clipping": clipping}
+    return {"optimizer_step": step, "deepspeed": deepspeed}
 
 
-def sharded(objects=sgd, build=Net, **config):
-    start_anew(config_for(**config))
+def sharded(objects=sgd, build=Net, overrides=(), **config):
+    start_anew(config_for(**config), *overrides)
     model = build()
     return Sharded(model, objects(model))
 

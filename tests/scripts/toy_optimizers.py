@@ -1,5 +1,7 @@
 """Small optimizers with the habits of published ones."""
 
+from collections import defaultdict
+
 import torch
 
 
@@ -87,6 +89,53 @@ class ScheduleFree(torch.optim.Optimizer):
                 weight.lerp_(self.state[weight]["iterate"], share)
 
 
+class Lookahead(torch.optim.Optimizer):
+    """It wraps another optimizer, shares its groups, and counts in an attribute."""
+
+    def __init__(self, inner):
+        self.inner, self.count, self.param_groups = inner, 0, inner.param_groups
+        self.defaults, self.state = inner.defaults, defaultdict(dict)
+        for weight in (w for group in self.param_groups for w in group["params"]):
+            self.state[weight]["slow"] = weight.detach().clone()
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.count += 1
+        for weight, state in self.state.items() if self.count % 2 == 0 else ():
+            if weight.grad is not None:
+                state["slow"] = state["slow"].to(weight.device).lerp_(weight, 0.5)
+                weight.copy_(state["slow"])
+
+    def zero_grad(self, set_to_none=True):
+        self.inner.zero_grad(set_to_none)
+
+
+class OneLine(torch.optim.Optimizer):
+    def __init__(self, weights, line):
+        super().__init__(weights, {"line": line})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            names = {"p": weight, "g": weight.grad / 9, "s": self.state[weight]}
+            exec(self.defaults["line"], {"torch": torch}, names)
+
+
+HABITS = [
+    "p.data = p.data - g",
+    "p.data = p.data - g.sum(0).expand_as(g).clone()",
+    "old = s.get('old', 0); s['old'] = p.data; p.data = p.data - g + old / 99",
+    "p -= g; assert p.grad is not None",
+    "p[1:, 2].sub_(g[:-1, 0])",
+    "v = p.T; p.sub_(g); v.mul_(0.9)",
+    "p[g > 0] *= 0.9",
+    "torch.sub(p, g, out=p)",
+    "p.sub_(g * g.std() + g.abs().max() * g.mean() + g.norm(1) * g.flatten().dot(g.flatten()))",
+    "torch._foreach_sub_([p], torch._foreach_mul([g], torch._foreach_norm([g])))",
+]
+
+
 def groups(model):
     matrices = [weight for weight in model.parameters() if weight.dim() == 2]
     vectors = [weight for weight in model.parameters() if weight.dim() != 2]
@@ -101,6 +150,7 @@ def muon_and_adamw(model):
 ALONE = {
     "adafactor": lambda model: [torch.optim.Adafactor(groups(model), lr=0.01)],
     "trust ratio": lambda model: [TrustRatio(groups(model))],
+    "lookahead": lambda model: [Lookahead(torch.optim.AdamW(groups(model), 0.01, eps=1e-3))],
     "low rank": lambda model: [LowRank(groups(model))],
     "one distance": lambda model: [OneDistance(groups(model))],
     "schedule-free": lambda model: [ScheduleFree(groups(model))],

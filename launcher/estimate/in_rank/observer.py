@@ -149,10 +149,8 @@ class Observer(Watcher):
         seen.trained_weights = sum(
             torch.Size(zero.full_shape(w)).numel() for w in weights if w.requires_grad
         )
-        members = (
-            [member.optimizer for member in step.optimizers.members] if step.optimizers else []
-        )
-        state = parts.state_bytes(engine, members) * (ranks.world_size() if seen.stage else 1)
+        by_weight = step.optimizers.state_by_weight() if step.optimizers else []
+        state = parts.state_bytes(engine, by_weight) * (ranks.world_size() if seen.stage else 1)
         seen.checkpoint_bytes = state + (frozen if seen.stage == 3 else seen.model_bytes)
 
     def train_again(self) -> None:

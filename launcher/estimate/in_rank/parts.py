@@ -41,9 +41,9 @@ def count_gradients(engine: Any) -> None:
                 torch.Tensor.register_hook(weight, count)
 
 
-def state_bytes(engine: Any, optimizers: list[Any]) -> int:
+def state_bytes(engine: Any, by_weight: list[torch.Tensor]) -> int:
     """What this rank adds to a checkpoint for its optimizers."""
-    tensors = _tensors([engine.optimizer.state_dict(), [dict(o.state) for o in optimizers]])
+    tensors = _tensors([engine.optimizer.state_dict(), by_weight])
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
