@@ -8,7 +8,15 @@ from tests.support import ROOT, mylaunch
 
 pytestmark = pytest.mark.long
 CASES = {
-    "architectures": ["wav2vec2", "bert", "llava", "decision_transformer", "bit", "hubert"],
+    "architectures": [
+        "wav2vec2",
+        "bert",
+        "llava",
+        "decision_transformer",
+        "bit",
+        "hubert",
+        "d_fine",
+    ],
     "adapters": [
         *("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "TRAINABLE_TOKENS"),
         "LORA, on the embeddings",

@@ -78,23 +78,15 @@ def note_the_build(original: Any) -> Any:
 
 @wraps("transformers.initialization", "no_init_weights")
 @contextlib.contextmanager
-def only_the_models_own(original: Any) -> Iterator[None]:
+def initialize_as_usual(original: Any) -> Iterator[None]:
     """A sharded `from_config` turns off the layers' initialization too, and runs only the model's.
 
-    A weight that the model leaves to its layer then holds whatever was in its memory.
+    A weight that the model leaves to its layer then holds whatever was in its memory, and parts
+    are initialized in another order. Sharded weights take writes, so the usual way works.
     """
-    from transformers import PreTrainedModel
-
     build = _build.get()
-    if build is None or build.from_files:
-        with original():
-            yield
-        return
-    own, PreTrainedModel.init_weights = PreTrainedModel.init_weights, lambda model: None
-    try:
+    with original() if build is None or build.from_files else contextlib.nullcontext():
         yield
-    finally:
-        PreTrainedModel.init_weights = own
 
 
 @wraps("transformers.integrations.deepspeed", "is_deepspeed_zero3_enabled")

@@ -28,7 +28,7 @@ from . import barrier, nested
 if TYPE_CHECKING:
     from .model import ShardedModel
 
-BLOCK = "_mylaunch_block"
+BLOCK, REMAINING = "_mylaunch_block", "ds_grads_remaining"
 _STEP_ID = "_PartitionedParameterCoordinator__step_id"
 
 
@@ -76,6 +76,8 @@ class Block:
         self._calls: list[Call] = []
         # The backward that has last gathered it, and DeepSpeed's place in its trace then.
         self._entered: tuple[int, int] = (-1, -1)
+        # The most inputs of a call whose gradients tell DeepSpeed that its backward has ended.
+        self._inputs = 0
         self._listed: tuple[int, list[Any]] = (-1, [])
         vars(module)[BLOCK] = self
 
@@ -91,6 +93,8 @@ class Block:
 
     def _add_hook_after(self) -> None:
         if _after not in self.module._forward_hooks.values():
+            if self.is_repeated and self.module._forward_hooks:
+                self.module.register_forward_hook(_before_other_hooks, prepend=True)
             self.module.register_forward_hook(_after, with_kwargs=True, always_call=True)
 
     def route_forward_through_hooks(self) -> None:
@@ -124,9 +128,17 @@ class Block:
             self.state = State.FORWARD
         if torch.is_grad_enabled() and (self.is_repeated or self.barrier_weights):
             kwargs = self._mark_backwards_end(call, args, kwargs)
+            self._inputs = max(self._inputs, vars(self.module).get(REMAINING, 0))
         if self.activations:
             call.contexts.enter_context(self.activations.around_call(self.module, args))
         return args, kwargs
+
+    def before_other_hooks(self, output: Any) -> Any:
+        """An earlier hook may keep the output, and the loss may use no other."""
+        if not self._calls or self._calls[-1].first_node is None:
+            return output
+        change = functools.partial(self._joined_and_gathering, self._calls[-1])
+        return nested.change_some(change, _results(nested.tensors(output)), output)
 
     def after_call(self, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if not self._calls:  # a hook before ours has failed, or the module has only this one
@@ -179,6 +191,9 @@ class Block:
             return
         with clock.phase(clock.WAITING):
             by_zero()
+        if self._inputs and vars(self.module)[REMAINING] <= 0:
+            # Each call resets that count, so DeepSpeed would release only after the last call's.
+            vars(self.module)[REMAINING] = self._inputs
         self.state, self._entered = State.BACKWARD, (backward, getattr(coordinator, _STEP_ID))
 
     def release_after_backward(self, by_zero: Callable[[], None]) -> None:
@@ -224,7 +239,7 @@ class Block:
         if weights and not inputs and any(weight.requires_grad for weight in weights):
             # Another rank's input may need a gradient, and all must release the weights alike.
             inputs = [weights[0].new_empty(()).requires_grad_()]
-        if self._gathers_for_backward() and inputs and not vars(module).get("ds_grads_remaining"):
+        if self._gathers_for_backward() and inputs and not vars(module).get(REMAINING):
             # DeepSpeed has found no positional input that could tell it of the backward's end.
             first = inputs[0]
             inputs[0] = vars(module)["post_bwd_fn"].apply(first)
@@ -236,17 +251,15 @@ class Block:
         call.first_node = torch.autograd._get_sequence_nr()
         return kwargs
 
+    def _joined_and_gathering(self, call: Call, tensor: torch.Tensor) -> torch.Tensor:
+        if self._gathers_for_backward():
+            return vars(self.module)["pre_bwd_fn"].apply(_joined(call, tensor))
+        return _joined(call, tensor)
+
     def _mark_backwards_start(self, call: Call, args: Any, kwargs: Any, output: Any) -> Any:
         """ZeRO-3's hook sees only the output. A result may also leave through an argument."""
-
-        def joined(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor if call.barrier is None else barrier.join(tensor, call.barrier)
-
-        def joined_and_gathering(tensor: torch.Tensor) -> torch.Tensor:
-            if self._gathers_for_backward():
-                return vars(self.module)["pre_bwd_fn"].apply(joined(tensor))
-            return joined(tensor)
-
+        joined = functools.partial(_joined, call)
+        joined_and_gathering = functools.partial(self._joined_and_gathering, call)
         hidden = [value for value in (*args, *kwargs.values()) if nested.can_be_filled(value)]
         if output is not None:
             nodes = [(tensor, tensor.grad_fn) for tensor in nested.tensors(hidden)]
@@ -257,6 +270,10 @@ class Block:
         if call.barrier is None:
             return output
         return nested.change_some(joined, _results(nested.tensors(output)), output)
+
+
+def _joined(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if call.barrier is None else barrier.join(tensor, call.barrier)
 
 
 def block_of(module: Any) -> Block | None:
@@ -277,6 +294,11 @@ def _before(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
 @torch._disable_dynamo
 def _after(module: Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     return vars(module)[BLOCK].after_call(args, kwargs, output)
+
+
+@torch._disable_dynamo
+def _before_other_hooks(module: Module, args: Any, output: Any) -> Any:
+    return vars(module)[BLOCK].before_other_hooks(output)
 
 
 def _through_hooks(eager: Any) -> Any:

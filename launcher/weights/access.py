@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..errors import Refusal
 from ..runtime.callers import KNOW_OF_SHARDS, in_script
-from ..runtime.zero import PARTITION, is_gathered, name_of
+from ..runtime.zero import PARTITION, is_gathered, name_of, open_init
 from . import exports, quorum, shards
 from .write_log import version_of
 
@@ -78,6 +78,8 @@ class Weight(torch.nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Any:
         twin = torch.nn.Parameter(self.data.clone(), self.requires_grad)
+        if init := open_init():  # it sees no constructor, and a load would fill only rank 0's
+            init._convert_to_zero_parameters([twin])
         return memo.setdefault(id(self), twin)
 
 

@@ -95,6 +95,11 @@ def check(class_name: str) -> Result:
         return Result("skipped", "no tiny model")
     starts = [parity.copy_of(_built(model_class, config, seed)) for seed in (0, 1)]
     plain = _loaded(model_class)
+    # A plain load makes even a fixed table of positions trainable, and a sharded one does not.
+    with torch.device("meta"):
+        declared = dict(_built(model_class, config, 0).named_parameters())
+    for name, weight in plain.named_parameters():
+        weight.requires_grad &= declared.get(name, weight).requires_grad
     before = parity.copy_of(plain)
     if batch:
         parity.train(plain, batch)
