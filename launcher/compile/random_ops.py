@@ -3,15 +3,19 @@
 A recompute inside a graph replays only the ops that are tagged `nondeterministic_seeded`. Custom
 ops seldom are, flash-attn's among them, so theirs would draw again and give wrong gradients.
 An op that takes a dropout rate says by that what it does. Any other is watched in one eager call.
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_functorch/compile_utils.py
 """
 
 import contextlib
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..runtime.seams import wraps
 
 TORCHS_OWN = ("aten", "prims", "profiler", "_c10d_functional", "c10d", "higher_order", "streams")
 TRANSPARENT = ("torch", "_operator", "operator", "builtins", "math")
@@ -41,6 +45,14 @@ def watching(ops: Ops) -> Iterator[None]:
     with _Watch() as watch:
         yield
     _watched[ops] = watch.has_drawn
+
+
+@wraps("torch._functorch.compile_utils", "get_aten_target", "node")
+def never_merged(original: Any, node: torch.fx.Node) -> Any:
+    """Two equal calls become one, unless the op is among those that torch knows to draw."""
+    is_asked_by_cse = sys._getframe(2).f_code.co_name == "fx_graph_cse"
+    may_draw = isinstance(node.target, OpOverload) and _is_opaque(node.target)
+    return torch.ops.aten.rand if is_asked_by_cse and may_draw else original(node)
 
 
 def _is_opaque(target: Any) -> bool:

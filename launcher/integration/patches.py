@@ -55,6 +55,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "compile.flash_attention": [],
     "compile.graph_breaks": [],
     "compile.loss": [tuning("loss")],
+    "compile.random_ops": [],
     "compile.settings": [],
     "compile.zero_linear": [],
     "tuning.instruction_sets": [tuning("instruction_sets"), ranks.on_cpu],

@@ -26,8 +26,12 @@ def watch(engine: Any) -> list[Any]:
 @torch.no_grad()
 def take_in_writes(engine: Any, weights: list[Any]) -> None:
     written = set(_share_writes(engine, weights)) if weights else ()
-    for weight, new, master in _masters(engine.optimizer, weights) if written else ():
-        if weight in written:
+    # NumPy shares the memory of a weight on a CPU, and torch does not count its writes.
+    may_be_shared = bool(weights) and weights[0].is_cpu
+    for weight, new, master in (
+        _masters(engine.optimizer, weights) if written or may_be_shared else ()
+    ):
+        if weight in written or (may_be_shared and not new.equal(master.to(new.dtype))):
             master.copy_(write_log.merge_into(master, new))
 
 

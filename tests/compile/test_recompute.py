@@ -143,3 +143,22 @@ def test_a_call_from_a_thread_of_the_scripts():
 
     ThreadPoolExecutor().submit(evaluate).result(200)
     assert compile_counts()["graphs"] == 1
+
+
+@torch.library.custom_op("recompute::with_noise", mutates_args=())
+def with_noise(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.randn_like(x)
+
+
+with_noise.register_fake(torch.empty_like)
+with_noise.register_autograd(lambda ctx, gradient: gradient)
+
+
+def test_two_draws_of_a_custom_op_are_not_merged():
+    from torch._functorch.compile_utils import fx_graph_cse
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    traced = make_fx(lambda x: with_noise(x.sin()) - with_noise(x.sin()))(torch.ones(3))
+    names = [str(node.target) for node in fx_graph_cse(traced.graph).nodes]
+    assert sum("with_noise" in name for name in names) == 2
+    assert sum("sin" in name for name in names) == 1

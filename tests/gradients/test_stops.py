@@ -177,3 +177,13 @@ def test_init_keeps_a_buffers_values_or_says_that_it_does_not(capsys):
     assert said(capsys, "Tables.filled in torch.bfloat16")
     with pytest.raises(RuntimeError, match="buffer_dtype=bf16"):
         engine_for(model)(noise(0).bfloat16())
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NumPy shares only a CPU's memory")
+def test_a_write_through_numpy_below_stage_3():
+    def loop(job):
+        steps(job, 1)
+        job.model.head.weight.detach().numpy()[0] = 0
+        steps(job, 1, 1)
+
+    assert_same(loop, stage=2)

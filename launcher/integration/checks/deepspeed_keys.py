@@ -55,6 +55,9 @@ def _check(
             if here not in strangers:
                 found = setting if here == path else Setting({}, setting.source)
                 strangers[here] = _stranger(here, found, section, findings)
+            if _turns_on(path[depth:], setting) and why_removed(nest({here: Setting({}, "")})):
+                advice = "DeepSpeed has removed this feature. Take it out of the config."
+                findings.refuse(key, setting, advice)
             return {key: _as_typed(setting)} if strangers[here] else {}
         if here != path and not _holds_keys(here, section):
             findings.refuse(key, setting, f"{name} takes one value, not a section.")
@@ -73,6 +76,10 @@ def _check(
     except WrongValue as error:
         findings.refuse(key, setting, str(error))
         return {}
+
+
+def _turns_on(path: Key, setting: Setting) -> bool:
+    return setting.value is True and (len(path) == 1 or path[-1] == "enabled")
 
 
 def _as_typed(setting: Setting) -> Setting:
