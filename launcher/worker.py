@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from . import boot
@@ -27,6 +28,10 @@ def _activate(job: Job, *, supervised: bool) -> None:
         from .estimate import in_rank
 
         in_rank.begin()
+    elif TRIAL_VARIABLE in os.environ:
+        from .estimate.in_rank import harmless
+
+        harmless.keep_to_this_machine(tempfile.gettempdir())
     activate(job.plan, supervised=supervised)
 
 

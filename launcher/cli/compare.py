@@ -1,12 +1,16 @@
 """`mylaunch compare`: the user's script for some steps eager, then compiled."""
 
+import contextlib
 import json
+import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..console import say
 from ..errors import MylaunchError, Refusal
+from .estimate import add_unprotected_flag
 from .options import job_from, job_parser
 
 if TYPE_CHECKING:
@@ -18,16 +22,19 @@ def main(argv: list[str]) -> int:
     parser = job_parser("mylaunch compare", "Run a script eager and compiled, and compare the two.")
     parser.add_argument("--steps", metavar="N", type=int, default=10, help="default: 10")
     parser.add_argument("--json", action="store_true", help="print JSON, for tools")
+    add_unprotected_flag(parser)
     args = parser.parse_args(argv)
     if args.steps < 2:
         raise Refusal("--steps must be 2 or more: the first step compiles, and is not timed.")
     job = job_from(args)
+    from ..cluster import isolation
     from ..runs import comparison
     from ..runs.directory import RUNS, new_run_name
 
     launch = job.plan.config.launch
     if launch.nnodes not in ("auto", 1) or launch.hostfile:
         raise Refusal("compare runs on one node. Pass --nnodes 1, and no hostfile.")
+    isolation.require(unprotected=args.unprotected)
     folder = Path(launch.run_dir or RUNS / f"{new_run_name()}-compare")
     eager = _trial(job, folder / "eager", args.steps, {("dynamo", "backend"): "no"})
     compiled = _trial(job, folder / "compiled", args.steps, {})
@@ -46,8 +53,6 @@ def main(argv: list[str]) -> int:
 def _trial(
     job: "Job", folder: Path, steps: int, changes: dict[Any, Any], eager_random: bool = False
 ) -> "Trial":
-    from ..cluster.layout import Layout
-    from ..cluster.node import run_here
     from ..config.plan import Plan
     from ..config.settings import Setting
     from ..runs.comparison import Trial
@@ -68,13 +73,37 @@ def _trial(
     say(f"compare: {steps} steps, {folder.name}")
     before = _processor_seconds()
     with clean_stdout():
-        status = run_here(replace(job, plan=Plan(job.plan.settings | forced)), Layout.of(job))
+        status = _run_isolated(replace(job, plan=Plan(job.plan.settings | forced)), folder)
     if status:
         error = MylaunchError(f"The {folder.name} trial failed, so there is nothing to compare.")
         error.exit_status = status
         raise error
     total, others = (now - then for now, then in zip(_processor_seconds(), before, strict=True))
     return replace(Trial.read(RunDirectory(folder)), disturbance=max(others / total, 0))
+
+
+def _run_isolated(job: "Job", folder: Path) -> int:
+    """Only its records, what it compiles and what it downloads from the Hub outlast it."""
+    from ..cluster import isolation
+    from ..cluster.layout import Layout
+    from ..cluster.node import entry_point, run_here
+    from ..config.compile_cache import folder_for
+
+    kept = [folder, folder_for(job.plan), isolation.hub_cache()]
+    for path in kept:
+        with contextlib.suppress(OSError):
+            path.mkdir(parents=True, exist_ok=True)
+
+    def run() -> int:
+        isolation.enter(Path(scratch), list(filter(Path.is_dir, kept)))
+        if isolation.READ_ONLY_VARIABLE in os.environ:
+            os.environ.update(TMPDIR=scratch, HF_DATASETS_CACHE=f"{scratch}/datasets")
+            tempfile.tempdir = None
+        return run_here(job, Layout.of(job))
+
+    prefix = "mylaunch-compare-"
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as scratch:
+        return isolation.in_a_child(entry_point(run))
 
 
 def _processor_seconds() -> tuple[float, float]:

@@ -28,6 +28,12 @@ the script's own if that fails."""
 def add_gpu_flag(parser: Parser) -> None:
     summary = "a card such as h100, or a size such as 48GiB (default: Slurm's, or this machine's)"
     parser.add_argument("--gpu", metavar="CARD", help=summary)
+    add_unprotected_flag(parser)
+
+
+def add_unprotected_flag(parser: Parser) -> None:
+    summary = "run the script also where the kernel cannot keep it from changing real files"
+    parser.add_argument("--unprotected", action="store_true", help=summary)
 
 
 def main(argv: list[str]) -> int:
@@ -45,6 +51,7 @@ def estimate(
     job: "Job", parser: Parser, argv: list[str], *, as_json: bool = False, suggest: bool = True
 ) -> bool:
     """Prints the estimate, and returns whether the job may fit."""
+    from ..cluster import isolation
     from ..estimate import remedies, screen, trial
     from ..estimate.target import target_of
     from ..estimate.verdict import Verdict
@@ -52,6 +59,7 @@ def estimate(
     args = parser.parse_args(argv)
     _refuse_nvme(job)
     target = target_of(job, args.gpu)
+    isolation.require(unprotected=args.unprotected)
     # As an exception, so that the trials end and their folders go.
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))

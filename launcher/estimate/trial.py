@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from .. import boot
 from ..config.plan import Job, Placement, Plan
 from ..config.settings import Setting
 from ..console import say
@@ -95,8 +95,9 @@ def prepare() -> None:
 @contextlib.contextmanager
 def started(job: Job, target: Target, *, turn_checkpointing_on: bool = False) -> Iterator[Trial]:
     """Nothing that it has written outlasts this context."""
-    folder = Path(tempfile.mkdtemp(prefix="mylaunch-estimate-no-real-weights-"))
-    try:
+    prefix = "mylaunch-estimate-no-real-weights-"
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name:
+        folder = Path(name)
         (folder / ACTIVITY_FILE).write_text("starting")
         request = Request(
             folder=str(folder),
@@ -110,7 +111,7 @@ def started(job: Job, target: Target, *, turn_checkpointing_on: bool = False) ->
         environ = _environment(job, target, folder) | {ESTIMATE_VARIABLE: request.model_dump_json()}
         with open(folder / "log", "wb") as log:
             process = subprocess.Popen(
-                rank_variables.RANK_COMMAND,
+                boot.command("estimate.isolated"),
                 env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -123,8 +124,6 @@ def started(job: Job, target: Target, *, turn_checkpointing_on: bool = False) ->
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _environment(job: Job, target: Target, folder: Path) -> dict[str, str]:

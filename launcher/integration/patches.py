@@ -67,6 +67,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "sharding.probing": [],
     "gradients.fragments": [],
     "weights.checkpoints": [],
+    "weights.state_folder": [],
     "weights.schedules": [],
     "weights.saving": [],
     "weights.pretrained": [],

@@ -17,17 +17,26 @@ import torch
 from ..runs.directory import read_json
 from ..runtime import ranks
 from ..runtime.seams import bind, wraps
+from . import frozen
 from .files import replacing, sync
 
 # The Trainer writes it last.
 TRAINER_STATE = "trainer_state.json"
 
 
+def writes_at_once(engine: Any) -> bool:
+    """The other checkpoint engines write in the background, and commit by themselves."""
+    return type(engine.checkpoint_engine).__name__ == "TorchCheckpointEngine"
+
+
+def is_deepspeeds(path: Path) -> bool:
+    return path.name.endswith("_states.pt") or path.match(frozen.FILE.format("*", "*"))
+
+
 def under_another_name_first(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, engine, *args, **kwargs)
     given = call.arguments
-    # The other checkpoint engines write in the background, and commit by themselves.
-    if type(engine.checkpoint_engine).__name__ != "TorchCheckpointEngine" or not given["save_dir"]:
+    if not writes_at_once(engine) or not given["save_dir"]:
         return original(engine, *args, **kwargs)
     tag = f"global_step{engine.global_steps}" if given.get("tag") is None else str(given["tag"])
     root, save_latest = Path(given["save_dir"]), given.get("save_latest", True)
@@ -60,7 +69,7 @@ def _take_its_place(draft: Path, folder: Path) -> bool:
         folder.rename(previous)
     whole.rename(folder)
     for path in previous.iterdir() if previous.exists() else ():
-        if not (path.name.endswith("_states.pt") or (folder / path.name).exists()):
+        if not (is_deepspeeds(path) or (folder / path.name).exists()):
             path.rename(folder / path.name)  # the script has put it there
     shutil.rmtree(previous, ignore_errors=True)
     return True

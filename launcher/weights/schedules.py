@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from ..runtime.seams import changed, wraps
+from . import state_folder
 from .resharding import SAVED_ON
 
 # On a scheduler, and so in its state dict: its steps for one update, if not accelerate's number.
 PACE = "_mylaunch_pace"
 
 
-@wraps("accelerate.accelerator", "Accelerator.load_state")
+@wraps("accelerate.accelerator", "Accelerator.load_state", "input_dir")
 def load_state(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    state_folder.before_a_load(accelerator, args[0] if args else kwargs.get("input_dir"))
     result = original(accelerator, *args, **kwargs)
     counts = [vars(model).pop(SAVED_ON) for model in accelerator._models if SAVED_ON in vars(model)]
     if counts:

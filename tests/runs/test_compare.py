@@ -30,7 +30,7 @@ def test_dropout_does_not_make_equal_training_look_different(compared):
     assert result["same_losses"] and len(set(result["eager"]["losses"])) == 4
     assert (result["eager"]["graphs"], result["compiled"]["graphs"]) == (0, 1)
     assert result["speedup"] > 0
-    assert not (folder / "final.pt").exists()
+    assert [path.name for path in folder.iterdir()] == ["run"]
 
 
 def test_report(compared, capsys):

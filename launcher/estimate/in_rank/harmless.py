@@ -9,6 +9,7 @@ from typing import Any
 
 import wrapt
 
+from ...cluster.isolation import READ_ONLY_VARIABLE
 from .overlay import Overlay
 from .patching import answer, around
 
@@ -36,13 +37,22 @@ class Nothing(SimpleNamespace):
         return lambda *_, **__: name == "done"
 
 
-def install(overlay: Overlay) -> None:
-    own = {name: f"{overlay.folder}/{name}" for name in ("MLFLOW_TRACKING_URI", "TRACKIO_DIR")}
+def keep_to_this_machine(folder: str) -> None:
+    """No uploads and no trackers. `compare` needs this too."""
+    own = {name: f"{folder}/{name}" for name in ("MLFLOW_TRACKING_URI", "TRACKIO_DIR")}
     os.environ.update(TRACKERS_OFF | own)
     answer("accelerate.tracking", "filter_trackers", [])
     answer("transformers.integrations.integration_utils", "get_reporting_integration_callbacks", [])
     answer("transformers.utils.hub", "PushToHubMixin.push_to_hub", None)
     wrapt.register_post_import_hook(_upload_nothing, "huggingface_hub.hf_api")
+    for name in ("init_hf_repo", "push_to_hub", "_push_from_checkpoint"):
+        answer("transformers.trainer", f"Trainer.{name}", None)
+    if READ_ONLY_VARIABLE in os.environ:
+        wrapt.register_post_import_hook(lambda datasets: datasets.disable_caching(), "datasets")
+
+
+def install(overlay: Overlay) -> None:
+    keep_to_this_machine(overlay.folder)
 
     # These write and read in Rust, past the overlay.
     @around("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.save_pretrained")

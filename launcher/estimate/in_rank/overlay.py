@@ -1,6 +1,7 @@
 """What Python writes goes to the estimate's folder, and is read back from there.
 
-So a script can save, rename and rotate its checkpoints, and none that is real is touched.
+So a script can save, rename and rotate its checkpoints, also where the kernel's isolation
+(`cluster/isolation.py`) would make that fail.
 """
 
 import builtins
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from typing import Any
 
-# Their downloads and prepared data are real, and serve the real job too.
+# Native code reads their files by path.
 OWN_CACHES = (
     "huggingface_hub.file_download",
     "huggingface_hub._snapshot_download",

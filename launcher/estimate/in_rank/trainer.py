@@ -13,8 +13,7 @@ FIRST_MICRO_BATCHES = 2
 
 
 def install(observer: Observer) -> None:
-    for name in ("init_hf_repo", "push_to_hub", "_push_from_checkpoint", "_load_best_model"):
-        answer(MODULE, f"Trainer.{name}", None)
+    answer(MODULE, "Trainer._load_best_model", None)
 
     @around(MODULE, "Trainer.train")
     def from_the_start(original: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
