@@ -117,7 +117,7 @@ def stand_for(member: Member, wrapper: Any, owner: Step) -> Any:
     """Have accelerate's wrapper show the script's optimizer, and not ZeRO's flat shards."""
     setattr(wrapper, MEMBER, member)
     if owner.optimizers:
-        wrapper.__class__ = _showing_the_scripts(type(wrapper))
+        wrapper.__class__ = _showing_the_scripts(wrapper.__class__)
     return wrapper
 
 

@@ -362,7 +362,8 @@ class Step:
         for member in (member for member in members if member.has_hooks):
             hooked = torch.optim.Optimizer.profile_hook_step(lambda *_, inner=step, **__: inner())
             step = partial(hooked, member.optimizer)
-        step()
+        with clock.phase(clock.OPTIMIZER):
+            step()
 
     def update(self, by_engine: Callable[[], None]) -> None:
         """The optimizer's step, after the last micro-batch."""
@@ -507,12 +508,14 @@ def _before_forward(step: "weakref.ref[Step]", args: Any, kwargs: dict[str, Any]
         living.before_forward(args, kwargs)
 
 
-def script_has_ended() -> None:
+def script_has_ended(*, is_a_job: bool) -> None:
     for timing in session.current().timings:
         try:
             timing.require_a_step("has ended")
         except Refusal as refusal:
-            ranks.end_job(refusal)
+            if is_a_job:
+                ranks.end_job(refusal)
+            ranks.warn(str(refusal))  # the exit status is a notebook's, or another launcher's
 
 
 def make_room_for_a_model() -> None:

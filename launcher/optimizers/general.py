@@ -43,7 +43,7 @@ class General:
                 guard.even_when_lifted(weight)
         pool.gathered_bytes, pool.is_stepping = 0, True
         try:
-            with self._same_draws(), self.masters.standing_in(gradient_of):
+            with self._same_draws(), self.masters.as_the_weights(gradient_of):
                 method()
         except RuntimeError as error:
             if "data pointer" not in str(error):

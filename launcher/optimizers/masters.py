@@ -82,7 +82,7 @@ class StandIn(torch.nn.Parameter):
         is_in_place = name.endswith("_") and isinstance(given, StandIn) and result is args[0]
         return given if is_in_place else result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return _value_of(self).detach()
 
@@ -118,7 +118,7 @@ class Masters:
         torch._C._set_throw_on_mutable_data_ptr(self._blank)
 
     @contextlib.contextmanager
-    def standing_in(self, gradient_of: GradientOf | None = None) -> Iterator[None]:
+    def as_the_weights(self, gradient_of: GradientOf | None = None) -> Iterator[None]:
         """Only while the parameters are plain ones, as in a step."""
         before = {weight: (type(weight), weight.data) for weight in self._masters}
         for weight, master in self._masters.items():

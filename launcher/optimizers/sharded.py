@@ -28,7 +28,7 @@ Rule = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 class Sharded(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
     shard: Shard
     # Whether its elements are those of the storage, in their order.
     is_flat: bool
@@ -45,7 +45,7 @@ class Sharded(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _rule_for(op)(op, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -56,7 +56,7 @@ class Sharded(torch.Tensor):
             if value.numel() != self.shard.cuts.bounds[-1]:
                 raise cannot("gives a tensor another size")
             value = cut(value, self.shard.cuts)
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        torch.Tensor.data.__set__(self, value)
         self.shard, self.is_flat = value.shard, value.is_flat
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -67,7 +67,7 @@ class Sharded(torch.Tensor):
     def tolist(self) -> Any:
         return whole(self).tolist()
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Sharded(size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -205,7 +205,7 @@ def _part(value: Any, leader: Sharded) -> Any:
     if not isinstance(value, torch.Tensor) or not value.dim():
         return whole(value)
     if _is_cut_as(value, leader.shard.cuts):
-        return value.shard.local  # type: ignore[attr-defined]
+        return value.shard.local
     return own_part(whole(value).expand(leader.shape), leader.shard.cuts)
 
 
@@ -224,7 +224,8 @@ def _on_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _row_by_row(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A foreach operation may be given all weights of the model."""
-    name, results = op._opname.removeprefix("_foreach_").removesuffix("_"), []
+    name = op._opname.removeprefix("_foreach_").removesuffix("_")
+    results: list[Any] = []
     if name == "norm":
         return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
     rule = _on_parts if _is_elementwise(name) else _on_whole

@@ -112,7 +112,7 @@ class Update:
         driver = self.by_weight.get(member)
         weights = [weight for weight in member.weights if weight in self.layout.pieces]
         masters = driver.masters if isinstance(driver, General) else Masters(weights, self.pool)
-        with masters.standing_in():
+        with masters.as_the_weights():
             return method()
 
     def take_in_state(self) -> None:

@@ -80,12 +80,17 @@ def test_mistakes_come_together():
     assert len(problems({"train_batch_size": 0, **zero(stage=7, stgae=1)}, world_size=2)) == 3
 
 
+def test_a_feature_that_deepspeed_has_removed_is_refused_if_it_is_on():
+    [problem] = problems({"progressive_layer_drop": {"enabled": True}})
+    assert "DeepSpeed has removed this feature" in problem
+
+
 def test_unknown_keys_warn_and_go_only_where_deepspeed_would_reject_them():
     config, warnings = checked({
         "_comment": "mine",
         "my_fork": {"a": 1, "b": 2},
         "batch_size": 4,
-        "progressive_layer_drop": {"enabled": True},
+        "progressive_layer_drop": {"enabled": False},
         "bf16": {"enabled": True, "loss_scale": 0},
         **zero(stage=3, my_fork_option=1),
     })  # fmt: skip

@@ -37,7 +37,7 @@ def test_a_frozen_model_beside_the_trained_one(frozen_first):
     student, teacher = Net(layers=2), Net(layers=2).requires_grad_(False)
     if frozen_first:
         teacher = accelerator.prepare(teacher)
-    student, _ = accelerator.prepare(student, DummyOptim(student.parameters(), lr=0.01))
+    student, optimizer = accelerator.prepare(student, DummyOptim(student.parameters(), lr=0.01))
     if not frozen_first:
         teacher = accelerator.prepare(teacher)
 
@@ -45,6 +45,8 @@ def test_a_frozen_model_beside_the_trained_one(frozen_first):
         batch = on_device(vectors(RANK))
         loss = (student(**batch) - teacher(**batch)).square()
         accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
         return loss.item()
 
     first = step()

@@ -233,12 +233,12 @@ def test_a_users_fp16_section_gets_no_cast():
 
 
 @with_file(deepspeed=STAGE_3)
-def test_absent_keys_mean_auto():
+def test_absent_sizes_mean_auto_and_an_absent_limit_means_none():
     accelerator = Accelerator(gradient_accumulation_steps=4)
     engine = prepared(accelerator)
     assert engine.config["gradient_accumulation_steps"] == 4
     assert engine.config["train_micro_batch_size_per_gpu"] == 2
-    assert engine.config["gradient_clipping"] == 1.0
+    assert engine.config["gradient_clipping"] == 0
 
 
 @with_file(dynamo=EAGER, deepspeed=STAGE_3)

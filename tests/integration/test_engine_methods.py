@@ -37,6 +37,8 @@ def queries(owner):
     """The public methods that need no argument, and only ask."""
     for name, method in inspect.getmembers(type(owner), inspect.isfunction):
         others = list(inspect.signature(method).parameters.values())[1:]
+        if isinstance(inspect.getattr_static(owner, name), staticmethod):
+            continue
         takes_none = all(each.default is not each.empty for each in others)
         if (
             takes_none
@@ -56,7 +58,7 @@ def test_a_query_raises_nothing_of_ours_and_changes_no_update(zero):
                 try:
                     getattr(owner, name)()
                     asked.add(name)
-                except (AttributeError, AssertionError, KeyError, TypeError) as error:
+                except (AttributeError, AssertionError, LookupError, TypeError) as error:
                     # DeepSpeed has many that do not apply to this config, and says so like this.
                     *_, frame = inspect.getinnerframes(error.__traceback__, 0)
                     assert "/deepspeed/" in frame.filename, name

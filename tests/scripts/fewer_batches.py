@@ -13,6 +13,7 @@ model, optimizer = accelerator.prepare(model, sgd(model))
 for batch in range(4 - RANK):
     accelerator.backward(model(**on_device(vectors(batch))))
     optimizer.step()
+    optimizer.zero_grad()
 if sys.argv[1] == "barrier":
     accelerator.wait_for_everyone()
 elif sys.argv[1] == "sum":

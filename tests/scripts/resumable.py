@@ -72,6 +72,7 @@ def with_accelerate(folder, scaled):
                 accelerator.backward(engine(**batch).loss)
                 optimizer.step()
                 scheduler.step()
+                optimizer.zero_grad()
         if step == 1:
             accelerator.save_state(folder)
     return torch.nn.ModuleList([model, reference])
