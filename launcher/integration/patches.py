@@ -97,8 +97,8 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "integration.compiling": [],
     "integration.script_compile": [],
     "integration.optimizer_choice": [],
-    "integration.step_seams": [],
-    "integration.stepping": [],
+    "integration.engine_hooks": [],
+    "integration.accelerate_hooks": [],
     "integration.checkpoints": [],
 }
 # These change torch itself, which a job without an engine must find as it is.

@@ -12,7 +12,7 @@ from ..optimizers.kinds import Member
 from ..optimizers.twins import Composite
 from ..runtime.callers import in_script
 from ..runtime.zero import engines, weights_of
-from .stepping import stand_for
+from .accelerate_hooks import stand_for
 from .steps import step_of
 
 

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from ..errors import Refusal
+from ..gradients.store import Phase
 from ..optimizers.general import General
 from ..optimizers.kinds import REPLACED, Member, needs_a_closure
+from ..runtime.callers import in_script
 from ..weights import guard
 from .steps import Step
 
@@ -54,10 +57,41 @@ def _step(
         closure = _replay(step, member, loss)
     member.arguments = (closure, *args) if closure is not None or args else (), kwargs
     try:
-        step.step_for(member)
+        _take_a_step(step, member)
     finally:
         member.arguments = (), {}
     return loss
+
+
+def _take_a_step(step: Step, member: Member) -> None:
+    timing, gradients = step.timing, step.gradients
+    if timing is None:
+        if gradients and gradients.phase is Phase.COMPLETE:
+            raise Refusal(
+                f"{in_script('optimizer.step()')} does nothing for a model that DeepSpeed has "
+                "taken. Call engine.step() in its place."
+            )
+        return
+    timing.check_the_scripts_step(step.engine)
+    if not timing.is_due:
+        _refuse_gradients_without_a_backward(step, member)
+    elif step.has_no_gradients():
+        timing.gradients_are_gone()
+    else:
+        step.step_for(member)
+
+
+def _refuse_gradients_without_a_backward(step: Step, member: Member) -> None:
+    if step.optimizers and step.optimizers.are_finite is False:
+        return  # the first of several optimizers has left out the step for all
+    with guard.lifted():
+        are_assigned = any(weight.grad is not None for weight in member.weights)
+    if are_assigned or (step.gradients and step.gradients.are_left(member.weights)):
+        raise Refusal(
+            f"{in_script('optimizer.step()')} has gradients that no backward since the last step "
+            "has made, and ZeRO takes no others. Run accelerator.backward first, and assign to "
+            "weight.grad after it."
+        )
 
 
 def _replay(step: Step, member: Member, loss: Any) -> Callable[[], Any]:

@@ -65,7 +65,6 @@ class Step:
         # Only under accelerate.
         self.timing: Timing | None = None
         self._replicated: Replicated | None = None
-        self._accumulation = 1
         # Only under ZeRO-3, where all ranks share all weights. The offer needs a budget too.
         self.inference: Inference | None = None
         self.offer: Offer | None = None
@@ -171,7 +170,7 @@ class Step:
     ) -> None:
         job, engine = session.current(), self.engine
         timing = Timing(job.plan.config.optimizer_step, self.fallback_reason, is_served=is_served)
-        self.timing, self._accumulation = timing, accumulation
+        self.timing, timing.accumulation = timing, accumulation
         job.timings.append(timing)
         assert self.clipping
         self.clipping.is_default = limit_is_open
@@ -231,21 +230,6 @@ class Step:
         if self.offer and self.offer.is_frozen:
             self.offer.weights.limit_prefetch()
 
-    def backward_by_accelerate(
-        self, loss: Any, accumulation: int, *, is_last: bool, **options: Any
-    ) -> None:
-        engine, timing = self.engine, self.timing
-        assert timing
-        self.script_goes_on()
-        if accumulation != self._accumulation and options.get("scale_wrt_gas", True):
-            loss = loss * (engine.gradient_accumulation_steps() / accumulation)  # it has changed
-        engine.set_gradient_accumulation_boundary(is_boundary=is_last)
-        engine.backward(loss, **options)
-        timing.is_due, timing.is_accumulating = is_last, not is_last  # also under `no_sync`
-        if is_last and timing.in_backward:
-            timing.stepping_in_backward(engine.optimizer.param_groups)
-            engine.step()
-
     def backward(self, by_engine: Callable[[Any], Any], loss: Any, *, is_a_mean: bool) -> Any:
         """`is_a_mean` if the step's loss is the mean of its micro-batches', and not their sum."""
         if torch._C._current_graph_task_id() != -1 and self.engine._running_engine_backward:
@@ -282,7 +266,7 @@ class Step:
 
     def before_backward(self) -> None:
         self.watcher.backward_begins()
-        if self.timing and self.timing.is_due and self._has_no_gradients():
+        if self.timing and self.timing.is_due and self.has_no_gradients():
             self.timing.gradients_are_gone()
         if self.gradients:
             self.gradients.before_backward()
@@ -313,42 +297,14 @@ class Step:
             self.timing.backward_ended(is_last=is_last, is_direct=not self._is_in_backward)
 
     def step_for(self, member: Member) -> None:
-        """The script has called the `step` of this optimizer."""
-        timing, gradients = self.timing, self.gradients
-        if timing is None:
-            if self._has_waiting_gradients():
-                raise Refusal(
-                    f"{in_script('optimizer.step()')} does nothing for a model that DeepSpeed "
-                    "has taken. Call engine.step() in its place."
-                )
-            return
-        timing.check_the_scripts_step(self.engine)
-        if not timing.is_due:
-            self._refuse_gradients_without_a_backward(member)
-        elif self._has_no_gradients():
-            timing.gradients_are_gone()
-        elif self.optimizers is None or self.optimizers.is_last(member):
-            around = self._replicated.outlasting_the_step if self._replicated else None
-            with changed(self, "_is_the_scripts_step", True), (around or contextlib.nullcontext)():
-                self.engine.step()
-        else:
-            assert gradients
-            gradients.require_whole_sums(member.weights)
+        """The script has called the `step` of this optimizer, and its gradients are complete."""
+        if self.gradients and self.optimizers and not self.optimizers.is_last(member):
+            self.gradients.require_whole_sums(member.weights)
             self._with_hooks([member], partial(self._step_one, member))
-
-    def _has_waiting_gradients(self) -> bool:
-        gradients = self.gradients
-        return gradients is not None and gradients.phase is Phase.COMPLETE
-
-    def _refuse_gradients_without_a_backward(self, member: Member) -> None:
-        with guard.lifted():
-            are_assigned = any(weight.grad is not None for weight in member.weights)
-        if are_assigned or (self.gradients and self.gradients.are_left(member.weights)):
-            raise Refusal(
-                f"{in_script('optimizer.step()')} has gradients that no backward since the last "
-                "step has made, and ZeRO takes no others. Run accelerator.backward first, and "
-                "assign to weight.grad after it."
-            )
+            return
+        around = self._replicated.outlasting_the_step if self._replicated else None
+        with changed(self, "_is_the_scripts_step", True), (around or contextlib.nullcontext)():
+            self.engine.step()
 
     def _step_one(self, member: Member) -> None:
         """One of several optimizers, ahead of the others."""
@@ -431,27 +387,7 @@ class Step:
         shards.stepped()
         exchange.weights_changed()
 
-    def zero_grad(self, member: Member, *, set_to_none: bool) -> None:
-        """Of accelerate's wrapper, which does nothing between two micro-batches of a step."""
-        timing, gradients = self.timing, self.gradients
-        if timing is None or (timing.is_accumulating and not timing.has_direct_backward):
-            return
-        if gradients and gradients.phase is not Phase.EMPTY:
-            for weight in member.weights:
-                if set_to_none:
-                    gradients.drop(weight)
-                elif weight.grad is not None:
-                    weight.grad.zero_()
-        elif not self.engine.zero_optimization():
-            for weight in member.weights:
-                weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
-        elif timing.is_due and self.fallback_reason:
-            raise Refusal(
-                f"{in_script('optimizer.zero_grad()')} drops gradients that no step has used, "
-                f"which DeepSpeed cannot do {self.fallback_reason}. Take each step."
-            )
-
-    def _has_no_gradients(self) -> bool:
+    def has_no_gradients(self) -> bool:
         if self.gradients:
             return self.gradients.are_all_dropped()
         weights = self.engine.module.parameters()

@@ -20,6 +20,8 @@ class Timing:
         self.in_backward = setting == BACKWARD or (setting == AUTO and bool(fallback_reason))
         self._forced_by = fallback_reason if setting == AUTO else None
         self._is_served = is_served
+        # The Accelerator's, when the engine was built.
+        self.accumulation = 1
         # Whether the gradients are a whole step's, or those of its first micro-batches.
         self.is_due = self.is_accumulating = False
         # The backwards so far, as long as the script may be one that leaves the step to accelerate.

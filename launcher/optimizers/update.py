@@ -46,7 +46,7 @@ class Update:
         # The members that have been stepped with the present gradients, and the window of those.
         self._stepped: set[Member] = set()
         self._window = -1
-        self._are_finite: bool | None = None
+        self.are_finite: bool | None = None
         self._always_absent: set[Any] | None = None
 
     @property
@@ -57,7 +57,7 @@ class Update:
     def waiting(self) -> list[Member]:
         """The members that have not been stepped with the present gradients."""
         if self._window != self._gradients.window:
-            self._window, self._stepped, self._are_finite = self._gradients.window, set(), None
+            self._window, self._stepped, self.are_finite = self._gradients.window, set(), None
         return [member for member in self.members if member not in self._stepped]
 
     def is_last(self, member: Member) -> bool:
@@ -131,11 +131,11 @@ class Update:
     def _begin(self) -> bool:
         """Whether the gradients are finite."""
         self.waiting()
-        if self._are_finite is None:
+        if self.are_finite is None:
             is_finite = bool(self._gradients.total_norm().isfinite())
-            self._are_finite = is_finite and not self._gradients.has_overflowed()
+            self.are_finite = is_finite and not self._gradients.has_overflowed()
             self._clipping.clip_to_the_configured_limit()
-        return self._are_finite
+        return self.are_finite
 
     @contextlib.contextmanager
     def _changing_state(self, member: Member) -> Iterator[None]:

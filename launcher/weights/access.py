@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..errors import Refusal
 from ..runtime.callers import KNOW_OF_SHARDS, in_script
 from ..runtime.zero import PARTITION, is_gathered, name_of, open_init
-from . import exports, quorum, shards
+from . import quorum, shards, untracked_writes
 from .write_log import version_of
 
 # Set on a weight inside GatheredParameters(modifier_rank=...), where DeepSpeed sees to the writes.
@@ -71,7 +71,7 @@ class Weight(torch.nn.Parameter):
         """torch does not dispatch it."""
         if not isinstance(source, torch.Tensor) or layout or named:
             raise Refusal(
-                f"{in_script('set_')} binds the sharded {name_of(self)} to a storage. {exports.FIX}"
+                f"{in_script('set_')} binds the sharded {name_of(self)} to a storage. {untracked_writes.FIX}"
             )
         self.data = source
         return self
@@ -127,7 +127,9 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in NEED_NO_VALUES or (access and name not in NEED_THE_SHAPE | VIEW_PROPERTIES):
         result = function(*args, **kwargs)
         if name in ("storage", "untyped_storage") and not result.nbytes():
-            exports.refuse_writes_to(result, getattr(first, "source", Source(first)).weight)
+            untracked_writes.refuse_writes_to(
+                result, getattr(first, "source", Source(first)).weight
+            )
         return result
     trusted = _caller_knows_of_shards()
 
@@ -196,7 +198,7 @@ def _track_views(result: Any, given: Any, tensor: Any, source: Source, *call: An
     if getattr(function, "__name__", "") in ("numpy", "__array__") and not source.is_snapshot:
         result.flags.writeable = False  # nothing would notice such a write
     if getattr(function, "__name__", "") == "__dlpack__" and not source.is_snapshot:
-        exports.watch(source.weight, tensor)
+        untracked_writes.watch(source.weight, tensor)
     memory, steps = tensor.untyped_storage().data_ptr(), getattr(given, "steps", ())
 
     def track(part: Any, pick: Callable[[Any], Any]) -> Any:

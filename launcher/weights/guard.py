@@ -24,7 +24,7 @@ from ..runtime.zero import (
     outside_inference_mode,
 )
 from ..sharding import probing
-from . import access, empty_errors, exchange, exports, write_log
+from . import access, empty_errors, exchange, untracked_writes, write_log
 from .access import MODIFIABLE, Weight
 
 _LIBRARIES = (*KNOW_OF_SHARDS, "torch.", "accelerate.", "transformers.", "peft.")
@@ -100,7 +100,7 @@ def even_when_lifted(weight: Any) -> None:
 def lifted() -> Iterator[None]:
     outer = _depth
     if not outer:
-        exports.refuse_lost_writes()
+        untracked_writes.refuse_lost_writes()
     _set_depth(outer + 1)
     try:
         yield

@@ -137,10 +137,13 @@ def test_the_default_clipping_holds_for_them_too():
     assert_same(clipped, ALONE["low rank"], clipping="auto", tolerance=1e-3)
 
 
-def test_an_overflow_leaves_out_their_step():
-    job = sharded(ALONE["adafactor"], fp16={"enabled": True, "initial_scale_power": 30})
+@pytest.mark.parametrize("objects", [ALONE["adafactor"], ALONE["lookahead"], muon_and_adamw])
+def test_an_overflow_leaves_out_their_step(objects):
+    job = sharded(objects, fp16={"enabled": True, "initial_scale_power": 30})
     before = whole(job.model)
-    steps(job, 1)
+    job.backward(0)
+    for each in job.objects:
+        each.step()
     assert job.optimizer.step_was_skipped
     torch.testing.assert_close(whole(job.model), before)
 

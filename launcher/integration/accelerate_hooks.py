@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..errors import Refusal
-from ..gradients.store import between_micro_batches
+from ..gradients.store import Phase, between_micro_batches
 from ..optimizers.kinds import Member
 from ..runtime.callers import in_script
 from ..runtime.seams import wraps
@@ -41,10 +41,19 @@ def backward(
     from accelerate.state import GradientState
 
     step = step_of(wrapper.engine)
-    if step.timing is None:
-        return original(wrapper, loss, sync_gradients=sync_gradients, **kwargs)
-    accumulation = GradientState().num_steps
-    return step.backward_by_accelerate(loss, accumulation, is_last=sync_gradients, **kwargs)
+    engine, timing, accumulation = step.engine, step.timing, GradientState().num_steps
+    if timing is None:
+        original(wrapper, loss, sync_gradients=sync_gradients, **kwargs)
+        return
+    step.script_goes_on()
+    if accumulation != timing.accumulation and kwargs.get("scale_wrt_gas", True):
+        loss = loss * (engine.gradient_accumulation_steps() / accumulation)  # it has changed
+    engine.set_gradient_accumulation_boundary(is_boundary=sync_gradients)
+    engine.backward(loss, **kwargs)
+    timing.is_due, timing.is_accumulating = sync_gradients, not sync_gradients  # also in `no_sync`
+    if sync_gradients and timing.in_backward:
+        timing.stepping_in_backward(engine.optimizer.param_groups)
+        engine.step()
 
 
 @wraps(MODULE, "DeepSpeedOptimizerWrapper.step")
@@ -59,8 +68,24 @@ def step(original: Any, wrapper: Any, closure: Any = None) -> Any:
 
 @wraps(MODULE, "DeepSpeedOptimizerWrapper.zero_grad")
 def zero_grad(original: Any, wrapper: Any, set_to_none: bool | None = None) -> None:
-    if owner := _step_for(wrapper):
-        owner.zero_grad(_member_of(wrapper, owner), set_to_none=set_to_none is not False)
+    """It too does nothing between two micro-batches."""
+    owner = _step_for(wrapper)
+    if owner is None or (timing := owner.timing) is None:
+        return
+    if timing.is_accumulating and not timing.has_direct_backward:
+        return
+    gradients, weights = owner.gradients, _member_of(wrapper, owner).weights
+    if gradients and gradients.phase is not Phase.EMPTY and set_to_none is not False:
+        for weight in weights:
+            gradients.drop(weight)
+    elif gradients or not owner.engine.zero_optimization():
+        for weight in (weight for weight in weights if weight.grad is not None):
+            weight.grad = weight.grad.zero_() if set_to_none is False else None
+    elif timing.is_due and owner.fallback_reason:
+        raise Refusal(
+            f"{in_script('optimizer.zero_grad()')} drops gradients that no step has used, which "
+            f"DeepSpeed cannot do {owner.fallback_reason}. Take each step."
+        )
 
 
 class Norm(float):
