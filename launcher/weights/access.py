@@ -71,7 +71,8 @@ class Weight(torch.nn.Parameter):
         """torch does not dispatch it."""
         if not isinstance(source, torch.Tensor) or layout or named:
             raise Refusal(
-                f"{in_script('set_')} binds the sharded {name_of(self)} to a storage. {untracked_writes.FIX}"
+                f"{in_script('set_')} binds the sharded {name_of(self)} to a storage. "
+                + untracked_writes.FIX
             )
         self.data = source
         return self

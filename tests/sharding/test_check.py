@@ -34,10 +34,10 @@ def test_weights_of_equal_size_are_not_mixed_up_silently(launch, tmp_path):
 @pytest.mark.parametrize(
     ("zero", "budget", "then", "place"),
     [
-        (RELEASING, None, "barrier", "fewer_batches.py:17"),
-        (RELEASING, "auto", "barrier", "fewer_batches.py:17"),
+        (RELEASING, None, "barrier", "fewer_batches.py:18"),
+        (RELEASING, "auto", "barrier", "fewer_batches.py:18"),
         ({"stage": 2}, None, "end", "the end of the script"),
-        ({"stage": 0}, None, "sum", "fewer_batches.py:19"),
+        ({"stage": 0}, None, "sum", "fewer_batches.py:20"),
     ],
 )
 def test_a_rank_with_a_batch_fewer_is_named(zero, budget, then, place, launch, tmp_path):
