@@ -31,4 +31,6 @@ def test_it_is_as_in_plain_torch(sweep, tmp_path):
     done = mylaunch(*config, *command, cwd=ROOT)
     lines = map(json.loads, (tmp_path / f"{sweep}.jsonl").read_text().splitlines())
     found = {line["case"]: (line["outcome"], line["message"]) for line in lines}
-    assert found == dict.fromkeys(CASES[sweep], ("passed", "")), done.stdout
+    only_loaded = {"decision_transformer", "d_fine"}
+    expected = {name: ("passed", "without a step" * (name in only_loaded)) for name in CASES[sweep]}
+    assert found == expected, done.stdout

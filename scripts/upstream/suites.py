@@ -85,6 +85,18 @@ def _take_the_cpu_for_a_gpu(accelerator: Any) -> None:
     torch.nn.parallel.DistributedDataParallel.__init__ = without_devices
 
 
+def _before_a_deepspeed_test(item: Any) -> None:
+    """Some tests set torch's usual port, and two of them may run at once."""
+    own, start = os.environ["MASTER_PORT"], torch.distributed.distributed_c10d.rendezvous
+
+    def on_its_own_port(*args: Any, **kwargs: Any) -> Any:
+        if os.getenv("MASTER_PORT") == "29500":
+            os.environ["MASTER_PORT"] = own
+        return start(*args, **kwargs)
+
+    torch.distributed.distributed_c10d.rendezvous = on_its_own_port
+
+
 def _ranks_of_a_deepspeed_test(item: Any) -> int:
     if not getattr(item.cls, "is_dist_test", False):
         return 1
@@ -126,6 +138,7 @@ SUITES = {
         ],
         _prepare_deepspeed,
         _ranks_of_a_deepspeed_test,
+        _before_a_deepspeed_test,
     ),
     "accelerate": Suite(["deepspeed"], _prepare_accelerate, before_test=_before_an_accelerate_test),
 }
