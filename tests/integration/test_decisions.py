@@ -13,7 +13,17 @@ import torch
 import yaml
 from accelerate import Accelerator
 from accelerate.utils import DeepSpeedPlugin, DummyOptim, DynamoBackend, TorchDynamoPlugin
-from harness import compile_counts, engine_for, on_device, ours, refused, said, sgd, start_anew
+from harness import (
+    DEVICE,
+    compile_counts,
+    engine_for,
+    on_device,
+    ours,
+    refused,
+    said,
+    sgd,
+    start_anew,
+)
 from models import Net, vectors
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
@@ -91,7 +101,7 @@ def test_the_mode_of_engine_compile_reaches_torch_compile(monkeypatch):
 @with_file(dynamo=EAGER)
 def test_disable():
     engine = prepared(Accelerator(dynamo_plugin=TorchDynamoPlugin(disable=True)))
-    engine(**vectors(0))
+    engine(**on_device(vectors(0)))
     assert block_of(engine) == {"enabled": False, "backend": "eager"}
 
 
@@ -219,7 +229,7 @@ def test_a_librarys_defaults_yield():
 
 @with_file(deepspeed=STAGE_3, mixed_precision="fp16")
 def test_fp16_casts_its_inputs_as_under_accelerate():
-    assert prepared(Accelerator())(vectors(0)["x"]).dtype == torch.float16
+    assert prepared(Accelerator())(vectors(0)["x"].to(DEVICE)).dtype == torch.float16
 
 
 @with_file(deepspeed=STAGE_3)
@@ -273,14 +283,14 @@ def test_a_bare_init_takes_the_configs_dtype():
 @with_file(dynamo={**EAGER, "use_regional_compilation": False}, deepspeed=STAGE_3)
 def test_the_whole_model_as_upstream():
     engine = prepared(Accelerator())
-    engine(**vectors(0))
+    engine(**on_device(vectors(0)))
     assert not is_compiled_by_block(engine)
     assert compile_counts()["breaks"] > 0
 
 
 @with_file(dynamo=EAGER)
 def test_a_copy_of_a_compiled_block_runs_on_its_own_weights():
-    block, x = engine_for(Net(layers=2)).module.blocks[0], vectors(0)["x"]
+    block, x = engine_for(Net(layers=2)).module.blocks[0], vectors(0)["x"].to(DEVICE)
     twin = copy.deepcopy(block)
     torch.nn.init.zeros_(twin.down.weight), torch.nn.init.zeros_(twin.down.bias)
     assert torch.equal(twin(x), x)
@@ -298,7 +308,7 @@ def test_a_copy_of_a_prepared_model():
 
 @with_file(dynamo=EAGER)
 def test_a_pickled_model_needs_no_mylaunch():
-    model, batch = models.llama(2), models.tokens(0)
+    model, batch = models.llama(2), on_device(models.tokens(0))
     engine = engine_for(model, sgd(model))
     expected = engine(**batch).loss
     # DeepSpeed's own two hooks cannot be pickled at all.
@@ -318,9 +328,9 @@ class Breaks(models.Block):
 def test_a_block_that_cannot_be_compiled(capsys):
     advice = r"(?s)blocks.0 \(Breaks\) cannot be compiled.*eager_blocks=\[Breaks\]"
     with pytest.raises(ours("errors").MylaunchError, match=advice):
-        engine_for(Net(block=Breaks, layers=2))(**vectors(0))
+        engine_for(Net(block=Breaks, layers=2))(**on_device(vectors(0)))
     start_anew({"dynamo": {**EAGER, "fullgraph": True}, "eager_blocks": ["Breaks"]})
-    engine_for(Net(block=Breaks, layers=2))(**vectors(0))
+    engine_for(Net(block=Breaks, layers=2))(**on_device(vectors(0)))
     assert said(capsys, "Breaks runs eager")
 
 
@@ -329,7 +339,7 @@ def test_breaks_and_recompiles_have_a_reason_and_a_line():
     engine, recorder = engine_for(Net(block=Breaks, layers=2)), ours("runs.recorder")
     with torch._dynamo.config.patch(recompile_limit=2):
         for shape in (4, 15), (5, 15), (2, 2, 15), (1, 15):
-            engine(torch.zeros(shape, requires_grad=True))
+            engine(torch.zeros(shape, device=DEVICE, requires_grad=True))
     recorder.write()
     record = recorder.record
     assert any("test_decisions.py:" in reason.place for reason in record.break_reasons)

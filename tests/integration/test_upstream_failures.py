@@ -111,9 +111,10 @@ def test_nested_from_pretrained():
 
 @on_two_ranks
 def test_a_compiled_call_inside_an_open_init():
+    batch = vectors(0)
     with deepspeed.zero.Init():
         model = Net()
-        first, second = train(engine_for(model, sgd(model)), vectors(0))
+        first, second = train(engine_for(model, sgd(model)), batch)
         function = torch.compile(lambda x: x.sin() + torch.ones(3), backend="aot_eager")
         values = [function(torch.zeros(3)).tolist() for _ in range(3)]
         later = Net()
