@@ -91,6 +91,7 @@ class Spender:
         self.purchase = Purchase()
         self.current: MicroBatch | None = None
         self.has_stepped = self.has_warned = self.must_measure = self._has_spent = False
+        self._begins_a_step = True
         self.measure_anew()
         self.limit, self._limit_at, self._base, self._overrun = 0, 0.0, 0, Overrun()
         self._order = best_first(1, float("inf"), self.micro_batches, 2)
@@ -149,6 +150,7 @@ class Spender:
     def stepped(self, *, skipped: bool) -> None:
         """The optimizer's state exists only after a step that did not overflow."""
         self.has_stepped |= not skipped
+        self._begins_a_step = True
         if self._peak_of_a_step is None and not (skipped or self._has_spent):
             self._peak_of_a_step = self.meter.peak()
         if self._has_spent or self._overrun.bytes:
@@ -186,7 +188,9 @@ class Spender:
     def _begin_micro_batch(self) -> MicroBatch:
         held = sum(kind.held_bytes() for kind in (self.weights, self.gradients) if kind)
         base = self.meter.in_use() - held - (self.keeper.held_bytes() if self.keeper else 0)
-        if not held and self.has_stepped:
+        # Later micro-batches have the earlier ones' gradients, which are no new model.
+        is_first, self._begins_a_step = self._begins_a_step, False
+        if is_first and not held and self.has_stepped:
             if self._base and base > self._base * (1 + REMEASURE_GROWTH):
                 self.measure_anew()
             self._base = base
