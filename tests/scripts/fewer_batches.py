@@ -17,4 +17,4 @@ for batch in range(4 - RANK):
 if sys.argv[1] == "barrier":
     accelerator.wait_for_everyone()
 elif sys.argv[1] == "sum":
-    torch.distributed.all_reduce(torch.ones(3, device=accelerator.device))
+    accelerator.reduce(torch.ones((), device=accelerator.device)).item()
