@@ -14,7 +14,7 @@ import torch
 
 from ..runtime import ranks
 from ..runtime.zero import full_shape, set_gradient
-from .store import Gradients, not_dropped
+from .store import Gradients, tell_of_a_sum
 
 
 class Replicated:
@@ -29,7 +29,6 @@ class Replicated:
         self._used: list[int] = []
         # The last step's gradients, by the version that they had then.
         self._left: dict[Any, tuple[Any, int]] = {}
-        self._are_stale = False
         if gradients and engine.fp16_enabled():
             layout = weakref.proxy(gradients.layout)
             for weight in self.weights:
@@ -53,16 +52,17 @@ class Replicated:
 
     def before_backward(self) -> None:
         left, self._left = self._left, {}
-        self._are_stale &= any(weight.grad is not None for weight in self.weights)
         for weight, (kept, version) in left.items():
-            is_there = weight.grad is not None and weight.grad is kept()
-            self._are_stale |= is_there and weight.grad._version == version
+            if (
+                weight.grad is not None
+                and weight.grad is kept()
+                and weight.grad._version == version
+            ):
+                tell_of_a_sum()
 
     @contextlib.contextmanager
     def outlasting_the_step(self) -> Iterator[None]:
         """At stage 0 DeepSpeed drops them. As at the other stages, that is left to the script."""
-        if self._are_stale:
-            raise not_dropped()
         kept = {w: w.grad for w in self.weights if self._are_averaged and w.grad is not None}
         yield
         for weight, gradient in kept.items():

@@ -7,6 +7,7 @@ whole gradient gets a copy. All values here are free of the loss scale.
 import contextlib
 import enum
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
-from ..runtime.zero import full_shape, name_of
+from ..runtime.zero import NEGLIGIBLE, full_shape, name_of
 from ..sharding import streams
 from ..sharding.layout import Layout
 from ..sharding.weight import RECORD
@@ -52,6 +53,11 @@ class Gradients:
         self.on_read: Callable[[], None] = lambda: None
         # In plain torch these would still have the gradient that a step has used up here.
         self._used_up: set[Any] = set()
+        # Whether a step keeps a copy for the next backward. The first does, if that is negligible.
+        self._keeps_a_copy = (
+            sum(math.prod(full_shape(w)) for w in self.weights) <= NEGLIGIBLE * layout.ranks
+        )
+        self._script_adds = False
         self._overflow: torch.Tensor | None = None
         self._are_hidden = False
         # What `weight.grad` gives in this window, and the whole copies that the script still holds.
@@ -73,6 +79,12 @@ class Gradients:
     def before_backward(self) -> None:
         if self.phase is Phase.COMPLETE:
             self._reopen()
+        if self.phase is Phase.STEPPED and self._carried:
+            self._used_up -= self._carried.keys()
+            self._script_adds = True
+            tell_of_a_sum()
+            for weight in self._carried:
+                vars(weight)[RECORD].got_gradient = True
         if self.phase is not Phase.ACCUMULATING:  # the script may have read or changed them
             streams.follow_the_current(self.layout.optimizer)
         self.phase, self._dropped = Phase.ACCUMULATING, set()
@@ -125,6 +137,12 @@ class Gradients:
         """In the backward. As with a GradScaler, a later edit does not hide it."""
         return self._overflow is not None and bool(self._overflow)
 
+    def copy_for_the_next_step(self) -> None:
+        """Before a step that the script takes. It may not drop them, and the step uses them up."""
+        if self._keeps_a_copy or self._script_adds:
+            self._carried = {w: self.piece(w).clone() for w in self.weights if self.has(w)}
+        self._keeps_a_copy = False
+
     def stepped(self, *, stay: bool) -> None:
         """They `stay` until the script drops them, unless the step is one that does so too."""
         self.phase = Phase.STEPPED
@@ -145,7 +163,11 @@ class Gradients:
 
     def require_whole_sums(self, weights: list[Any]) -> None:
         if self._used_up and not self._used_up.isdisjoint(weights):
-            raise not_dropped()
+            raise Refusal(
+                f"{in_script('The script')} has not dropped the last step's gradients. Plain "
+                "torch would add to them, and ZeRO has used them up. Call optimizer.zero_grad() "
+                "after each step."
+            )
 
     def without_values(self) -> Refusal:
         if self.phase is Phase.ACCUMULATING:
@@ -190,6 +212,7 @@ class Gradients:
         if self.phase is Phase.ACCUMULATING:
             raise between_micro_batches("zero_grad()")
         self._dropped.add(weight)
+        self._carried.pop(weight, None)
         self._used_up.discard(weight)
         if self.phase is Phase.STEPPED:
             vars(weight)[RECORD].got_gradient = False
@@ -197,6 +220,7 @@ class Gradients:
     def zeroed(self, weight: Any) -> None:
         """Zeros count as a gradient in the next step, also if no backward adds to them."""
         self._used_up.discard(weight)
+        self._carried.pop(weight, None)
         vars(weight)[RECORD].got_gradient |= self.are_the_scripts
 
     def _unused_by_all(self) -> set[Any]:
@@ -378,10 +402,10 @@ class Gradients:
         self._edited[weight] = None
 
 
-def not_dropped() -> Refusal:
-    return Refusal(
-        f"{in_script('The script')} has not dropped the last step's gradients. Plain torch would "
-        "add to them, and DeepSpeed would not. Call optimizer.zero_grad() after each step."
+def tell_of_a_sum() -> None:
+    ranks.tell(
+        "The script has not dropped the last step's gradients, so they are added to, as in plain "
+        "torch. DeepSpeed alone would drop them. For that, call optimizer.zero_grad()."
     )
 
 

@@ -352,6 +352,8 @@ class Step:
                 self.model.check.note_step(gradients.fingerprint() if gradients else 0)
             if gradients and self.optimizers and gradients.phase is Phase.COMPLETE:
                 gradients.require_whole_sums(gradients.weights)
+                if self._is_the_scripts_step:
+                    gradients.copy_for_the_next_step()
                 self.optimizers.run(engine, by_engine)
                 gradients.stepped(stay=self._is_the_scripts_step)
             else:

@@ -336,14 +336,26 @@ def test_a_gradient_that_is_kept_past_a_later_backward():
         job.model.head.weight.grad.add_(kept)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_a_step_on_gradients_that_were_never_dropped(stage):
-    job = sharded(stage=stage)
-    job.backward(0)
+@pytest.mark.parametrize("layout", [{"stage": 0}, *LAYOUTS.values()], ids=["stage 0", *LAYOUTS])
+def test_gradients_that_are_not_dropped_add_up(layout):
+    def loop(job):
+        for batch in range(5):
+            job.backward(batch, spare=batch != 1)
+            job.clip(job.model.parameters(), 0.5)
+            job.optimizer.step()
+            if batch == 2:
+                job.optimizer.zero_grad()
+
+    assert_same(loop, **layout)
+
+
+def test_without_a_copy_of_them_it_stops():
+    steps(job := sharded(), 1)
+    job.backward(1)
     job.optimizer.step()
     with refused("no backward since the last step"):
         job.optimizer.step()
-    job.backward(1)
+    job.backward(2)
     with refused("has not dropped the last step's gradients"):
         job.optimizer.step()
 

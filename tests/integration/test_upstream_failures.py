@@ -115,7 +115,9 @@ def test_a_compiled_call_inside_an_open_init():
     with deepspeed.zero.Init():
         model = Net()
         first, second = train(engine_for(model, sgd(model)), batch)
-        function = torch.compile(lambda x: x.sin() + torch.ones(3), backend="aot_eager")
+        function = torch.compile(
+            lambda x: x.sin() + torch.ones(3, device=x.device), backend="aot_eager"
+        )
         values = [function(torch.zeros(3)).tolist() for _ in range(3)]
         later = Net()
     assert first != second

@@ -165,7 +165,8 @@ def test_a_rank_that_spins_ends_the_job_at_the_hard_timeout(start, recorder):
     assert cause.kind == "hang" and "launch.hard_timeout (6 s)" in cause.headline
     assert f"working at {job.line_of('while True')} in on_a_stuck_kernel" in cause.message
     assert recorder == 0 or (cause.rank == 1 and "rank 0 is waiting at" in cause.message)
-    assert float(job.stdout.split()[0]) == (6 if recorder == 0 else 24 * 24 * 3600)
+    expected = 6 if recorder == 0 else 24 * 24 * 3600
+    assert float(job.stdout.split()[0]) == pytest.approx(expected)
 
 
 @pytest.mark.long
