@@ -65,7 +65,7 @@ def finish(
 
     if success:
         check.script_has_ended()
-        steps.script_has_ended(is_a_job=is_child or session.current().supervised)
+        steps.script_has_ended()
     cache.keep()
     if recorder.record.engine_block:
         recorder.close(summary=success)

@@ -13,6 +13,7 @@ from ..optimizers.general import General
 from ..optimizers.kinds import REPLACED, Member, needs_a_closure
 from ..runtime.callers import in_script
 from ..weights import guard
+from . import session
 from .steps import Step
 
 
@@ -72,6 +73,8 @@ def _take_a_step(step: Step, member: Member) -> None:
                 "taken. Call engine.step() in its place."
             )
         return
+    for each in session.current().timings:  # this script leaves no step to accelerate
+        each.gradients_were_used()
     timing.check_the_scripts_step(step.engine)
     if not timing.is_due:
         _refuse_gradients_without_a_backward(step, member)

@@ -171,6 +171,8 @@ class Step:
         job, engine = session.current(), self.engine
         timing = Timing(job.plan.config.optimizer_step, self.fallback_reason, is_served=is_served)
         self.timing, timing.accumulation = timing, accumulation
+        if any(earlier.was_called for earlier in job.timings):
+            timing.gradients_were_used()
         job.timings.append(timing)
         assert self.clipping
         self.clipping.is_default = limit_is_open
@@ -446,14 +448,13 @@ def _before_forward(step: "weakref.ref[Step]", args: Any, kwargs: dict[str, Any]
         living.before_forward(args, kwargs)
 
 
-def script_has_ended(*, is_a_job: bool) -> None:
+def script_has_ended() -> None:
+    """A single backward is no loop, but a trial of the model."""
     for timing in session.current().timings:
         try:
-            timing.require_a_step("has ended")
+            timing.require_a_step("has ended", after=2)
         except Refusal as refusal:
-            if is_a_job:
-                ranks.end_job(refusal)
-            ranks.warn(str(refusal))  # the exit status is a notebook's, or another launcher's
+            ranks.end_job(refusal)
 
 
 def make_room_for_a_model() -> None:

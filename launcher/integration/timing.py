@@ -26,7 +26,7 @@ class Timing:
         self.is_due = self.is_accumulating = False
         # The backwards so far, as long as the script may be one that leaves the step to accelerate.
         self._unused: int | None = 0 if setting == AUTO and not self.in_backward else None
-        self.has_direct_backward = False
+        self.has_direct_backward = self.was_called = False
         # The steps that were taken in a backward since the script's last call, and their settings.
         self._taken = 0
         self._settings: list[dict[str, Any]] = []
@@ -49,8 +49,8 @@ class Timing:
     def stepping_in_backward(self, groups: list[Any]) -> None:
         self._taken, self._settings = self._taken + 1, _settings(groups)
 
-    def require_a_step(self, what: str) -> None:
-        if self._unused:
+    def require_a_step(self, what: str, *, after: int = 1) -> None:
+        if (self._unused or 0) >= after:
             raise Refusal(
                 f"{in_script('The script')} {what} and has never called optimizer.step(), so the "
                 "model is untrained. To step in each accelerator.backward, as accelerate alone "
@@ -59,7 +59,7 @@ class Timing:
 
     def check_the_scripts_step(self, engine: Any) -> None:
         """Stop where `optimizer.step()` cannot do what it does in plain torch."""
-        self.gradients_were_used()
+        self.was_called = True
         taken, self._taken = self._taken, 0
         if self.has_direct_backward and not self._is_served:
             problem = (

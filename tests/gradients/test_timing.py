@@ -28,7 +28,7 @@ def test_it_is_stopped_at_its_end_at_the_latest(monkeypatch):
     never_steps(job := sharded(step="auto"))
     job.accelerator.free_memory()
     monkeypatch.setattr(ours("runtime.ranks"), "end_job", (ends := []).append)
-    ours("integration.steps").script_has_ended(is_a_job=True)
+    ours("integration.steps").script_has_ended()
     assert len(ends) == 1 and "has ended and has never called" in str(ends[0])
     start_anew({})
 
