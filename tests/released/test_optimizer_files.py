@@ -1,4 +1,4 @@
-"""Commit 6f60fcf saved these on two ranks, after two steps, of which the second left out `spare`."""
+"""Commit 6f60fcf saved these on two ranks after two steps. The second left out `spare`."""
 
 from pathlib import Path
 
