@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import Refusal
 from ..runtime.callers import in_script
 
-SCRIPT, BACKWARD, AUTO = "script", "backward", "auto"
+BACKWARD, AUTO = "backward", "auto"
 # No step has this many micro-batches.
 MOST_BACKWARDS = 1000
 

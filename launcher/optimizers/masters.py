@@ -25,17 +25,13 @@ class Master:
 
     def __init__(self, weight: Any, pool: Pool) -> None:
         self._pool, self._weight, self.cuts = pool, weight, pool.cuts_of(weight)
-        self._shard = Shard(self._memory(), self.cuts)
+        self._shard = Shard(pool.layout.master(weight), self.cuts)
         self.value: Any = Sharded(self._shard, full_shape(weight))
         self._gradient_of: GradientOf | None = None
         self._gradient: Any = None
 
-    def _memory(self) -> torch.Tensor:
-        piece = self._pool.layout.pieces[self._weight]
-        return piece.within(self._pool.layout.flats[piece.flat])
-
     def begin(self, gradient_of: GradientOf | None) -> None:
-        self._shard.local, self._gradient_of = self._memory(), gradient_of
+        self._shard.local, self._gradient_of = self._pool.layout.master(self._weight), gradient_of
 
     @property
     def gradient(self) -> Any:

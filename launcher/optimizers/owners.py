@@ -68,7 +68,7 @@ class Owners:
         for weight in filter(shown.get, own):
             state[weight] = {name: _at_its_owner(value) for name, value in shown[weight].items()}
         for owned in self._rounds(skipped):
-            values = self._to_owners(owned, self._master)
+            values = self._to_owners(owned, self._layout.master)
             gradients = self._to_owners(owned, gradient_of)
             chosen = [[w for w in group if w in values] for group in self._member.groups]
             with _in_place_of_their_own(values, gradients), given(self._twin, chosen, state):
@@ -123,11 +123,7 @@ class Owners:
         lengths = [[pieces[weight].length for weight in weights] for weights in owned]
         for weights, parts in zip(owned, self._exchange(sent, lengths), strict=True):
             for weight, part in zip(weights, parts, strict=True):
-                self._master(weight).copy_(part)
-
-    def _master(self, weight: Any) -> torch.Tensor:
-        piece = self._layout.pieces[weight]
-        return piece.within(self._layout.flats[piece.flat])
+                self._layout.master(weight).copy_(part)
 
     def _exchange(self, sent: list[list[torch.Tensor]], lengths: list[list[int]]) -> list[Any]:
         """`sent` has the parts for each rank, and `lengths` those of the parts from each."""

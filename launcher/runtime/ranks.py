@@ -72,6 +72,11 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
+def leads_its_node() -> bool:
+    """Nodes may not share a folder, so one rank of each sees to it."""
+    return int(os.environ.get("LOCAL_RANK", 0)) == 0
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 

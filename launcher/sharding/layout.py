@@ -48,6 +48,11 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def flats(self) -> list[torch.Tensor]: ...
 
+    def master(self, weight: Any) -> torch.Tensor:
+        """This rank's piece of a weight in the fp32 copy."""
+        piece = self.pieces[weight]
+        return piece.within(self.flats[piece.flat])
+
     def group_of(self, flat: int) -> int:
         """The number of the optimizer's parameter group that a flat tensor belongs to."""
         return flat

@@ -42,8 +42,7 @@ def under_another_name_first(original: Any, engine: Any, *args: Any, **kwargs: A
     root, save_latest = Path(given["save_dir"]), given.get("save_latest", True)
     hidden = Path(tag).with_name(f".{Path(tag).name}.unfinished")
     given.update(tag=str(hidden), save_latest=False)
-    # Nodes may not share the folder, so one rank of each sees to it.
-    leads = int(os.environ.get("LOCAL_RANK", 0)) == 0
+    leads = ranks.leads_its_node()
     if leads:
         shutil.rmtree(root / hidden, ignore_errors=True)
     result = original(*call.args, **call.kwargs)

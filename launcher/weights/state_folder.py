@@ -8,7 +8,6 @@ move into place, and if a kill cuts that short, the next load or save finishes i
 """
 
 import contextlib
-import os
 import secrets
 import shutil
 from pathlib import Path
@@ -25,40 +24,35 @@ from .files import sync
 UNFINISHED, WHOLE = ".mylaunch-state.unfinished", ".mylaunch-state.whole-"
 
 
-def _leads() -> bool:
-    """Nodes may not share the folder, so one rank of each sees to it."""
-    return int(os.environ.get("LOCAL_RANK", 0)) == 0
-
-
-def _has_engines(accelerator: Any) -> bool:
-    return any(model is engine for model in accelerator._models for engine in engines())
+def _engine_of(accelerator: Any) -> Any:
+    return next((e for e in engines() if any(e is model for model in accelerator._models)), None)
 
 
 @wraps("accelerate.accelerator", "Accelerator.save_state", "output_dir")
 def save_state(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, accelerator, *args, **kwargs)
     is_named = accelerator.project_configuration.automatic_checkpoint_naming
-    if is_named or not call.arguments.get("output_dir") or not _has_engines(accelerator):
+    if is_named or not call.arguments.get("output_dir"):
         return original(*call.args, **call.kwargs)
-    engine = next(e for e in engines() if any(e is model for model in accelerator._models))
-    if not checkpoints.writes_at_once(engine):
+    engine = _engine_of(accelerator)
+    if engine is None or not checkpoints.writes_at_once(engine):
         return original(*call.args, **call.kwargs)
     saving.require_all_ranks(engine)
     folder = Path(call.arguments["output_dir"])
     finish(folder)
-    if _leads():
+    if ranks.leads_its_node():
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     torch.distributed.barrier()
     call.arguments["output_dir"] = str(folder / UNFINISHED)
     original(*call.args, **call.kwargs)
-    sync(folder / UNFINISHED, "*" if _leads() else f"*_{ranks.rank()}.*")
+    sync(folder / UNFINISHED, "*" if ranks.leads_its_node() else f"*_{ranks.rank()}.*")
     torch.distributed.barrier()
     _claim_and_move_in([folder / UNFINISHED])
     return folder
 
 
 def before_a_load(accelerator: Any, folder: Any) -> None:
-    if folder and _has_engines(accelerator):
+    if folder and _engine_of(accelerator) is not None:
         finish(Path(folder).expanduser())
 
 
@@ -70,7 +64,7 @@ def finish(folder: Path) -> None:
 
 
 def _claim_and_move_in(saves: list[Path]) -> None:
-    for save in saves if _leads() else ():
+    for save in saves if ranks.leads_its_node() else ():
         # On a shared file system, only one node's rename succeeds.
         with contextlib.suppress(FileNotFoundError):
             save.rename(own := save.with_name(WHOLE + secrets.token_hex(4)))
