@@ -47,6 +47,23 @@ def test_a_rank_keeps_only_its_share_of_the_state(name):
     assert 0 < sum(len(t.shard.local) for t in tensors) < 0.7 * sum(t.numel() for t in tensors)
 
 
+def test_an_owner_holds_one_round_of_its_share_at_a_time(monkeypatch):
+    owners, held = ours("optimizers.owners"), []
+    in_place = owners._in_place_of_their_own
+
+    def counting(values, gradients):
+        held.append(sum(value.numel() for value in values.values()))
+        return in_place(values, gradients)
+
+    monkeypatch.setattr(owners, "ROUND_ELEMENTS", 100)
+    monkeypatch.setattr(owners, "_in_place_of_their_own", counting)
+    job = sharded(lambda model: [torch.optim.Adafactor(model.parameters())])
+    steps(job, 1)
+    assert 0 < max(held) <= 100 and sum(held) < 0.6 * sum(w.numel() for w in job.model.parameters())
+    states = [tensor for entries in job.optimizer.state.values() for tensor in entries.values()]
+    assert sum(len(tensor.shard.local) for tensor in states) < 0.5 * sum(held)
+
+
 @pytest.mark.parametrize(("name", "gathers"), [("trust ratio", False), ("low rank", True)])
 def test_a_line_says_when_a_step_gathers(name, gathers, capsys):
     steps(sharded(ALONE[name]), 1)
