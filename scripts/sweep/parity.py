@@ -1,4 +1,4 @@
-"""One step and a save, in plain torch and under ZeRO-3. Both ranks have the same batch."""
+"""Two steps and a save, in plain torch and under ZeRO-3. Both ranks have the same batch."""
 
 import os
 from pathlib import Path
