@@ -76,10 +76,11 @@ def pytest_pyfunc_call(pyfuncitem):
     if count not in _jobs:
         _jobs[count] = _launch_batch(pyfuncitem.session, count)
     job = _jobs[count]
-    for rank in range(count):
-        file = job.folder / REPORTS.format(rank)
-        reports = json.loads(file.read_text()) if file.exists() else {}
-        outcome, text, _ = reports.get(_id(pyfuncitem), (None, job.stderr[-4000:], 0))
+    files = [job.folder / REPORTS.format(rank) for rank in range(count)]
+    reports = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+    own = [each.get(_id(pyfuncitem), (None, job.stderr[-4000:], 0)) for each in reports]
+    # A rank that fails alone leaves the others waiting, with no report. Its own has the cause.
+    for rank, (outcome, text, _) in sorted(enumerate(own), key=lambda pair: pair[1][0] is None):
         if outcome == "skipped":
             pytest.skip(text)
         if outcome != "passed":

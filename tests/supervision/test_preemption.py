@@ -70,7 +70,7 @@ def test_a_restart_and_a_requeue_resume(start):
 
 
 def test_only_a_job_that_starts_again_finds_its_checkpoints(tmp_path, monkeypatch):
-    from launcher.weights import preemption
+    from launcher.checkpoints import preemption
 
     def job(slurm_id, run="a", call=0):
         return {"call": call, "run": run, "slurm": [None, slurm_id, "command"]}

@@ -1,14 +1,11 @@
 """Samples a rank's stacks to tell whether it waits for others, compiles, or does its own work."""
 
-import gc
 import re
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import FrameType
 from typing import Any
 
 from ...config import agreement
@@ -16,8 +13,9 @@ from ...runtime import ranks, running_time
 from ...runtime.callers import STANDARD_LIBRARY, is_users_file
 from ..reports import Sample
 from ..stacks import Frame, location
-from . import op_locks
+from . import frames, op_locks
 from .collectives import GLOO, Collectives
+from .frames import Place
 
 _COMPILING = re.compile(
     r"/torch/_dynamo/convert_frame\.py|/triton/(compiler/|runtime/(build|autotuner)\.py)"
@@ -58,14 +56,16 @@ class Sampler:
         self._main_clock = time.pthread_getcpuclockid(self._main)
         self._collectives = Collectives()
         self._wait: object = None
+        self._call = object()
         self._timeout, self._since = timeout, 0.0
         self._last_met = running_time.now()
         self._numbers: list[Any] | None = None
 
     def sample(self) -> Sample:
-        threads = _current_frames()
-        stacks = {ident: _stack(frame) for ident, frame in threads.items()}
-        stack, main = stacks.get(self._main, []), threads.get(self._main)
+        threads = frames.stacks(follow=_COMMUNICATING)
+        del threads[threading.get_ident()]
+        stacks = {ident: _stack(places) for ident, places in threads.items()}
+        stack, main = stacks.get(self._main, []), threads.get(self._main, [])
         progressed = self._collectives.refresh()
         # On a GPU the backward pass, and so its compilation, runs in another thread.
         work = next(
@@ -89,7 +89,7 @@ class Sampler:
             watchdog=threading.get_native_id(),
         )
 
-    def _counts_on(self, frame: FrameType | None, now: float) -> bool:
+    def _counts_on(self, places: list[Place], now: float) -> bool:
         """Whether a loop that uses no processor, as one that calls a service, has got further.
 
         Python 3.11 keeps the variables that were read alive, so they are read only late.
@@ -97,35 +97,34 @@ class Sampler:
         before, self._numbers = self._numbers, None
         if now - self._last_met < self._timeout / 4:
             return False
-        self._numbers = []
-        while frame:
-            if is_users_file(frame.f_code.co_filename):
-                values = list(frame.f_locals.values())
-                self._numbers += [value for value in values if type(value) in (int, str)]
-            frame = frame.f_back
+        codes = {place.code for place in places if is_users_file(place.code.co_filename)}
+        values = (
+            value for frame in frames.frames_of(codes) for value in [*frame.f_locals.values()]
+        )
+        self._numbers = [value for value in values if type(value) in (int, str)]
         return before is not None and before != self._numbers
 
-    def _current_wait(self, frame: FrameType | None) -> object:
+    def _current_wait(self, places: list[Place]) -> object:
         """None if the rank does not wait, else a value that stays equal while that wait lasts."""
         if ranks.current_wait:
             return ranks.current_wait
-        if frame and (backend := self._collectives.unfinished()):
-            if "is_completed" in frame.f_code.co_names:
+        if places and (backend := self._collectives.unfinished()):
+            if "is_completed" in places[0].code.co_names:
                 return "polling"
             # A script may start a collective early, and do its own work meanwhile. A thread that
             # is blocked stays at one instruction; for a GPU it spins there, and else it sleeps.
-            if "sleep(" not in _place(frame).source:
+            if "sleep(" not in _frame(places[0]).source:
                 clock = time.clock_gettime_ns(self._main_clock) if backend == GLOO else 0
-                return frame, frame.f_lasti, clock
+                return places[0]._replace(is_new=False), clock
         # What the flight recorder does not see: set-up, gloo's send and recv, DeepSpeed's own op.
-        while frame and frame.f_code.co_filename.endswith(_DISPATCHING):
-            frame = frame.f_back
-        if frame is None:
+        inner = next((p for p in places if not p.code.co_filename.endswith(_DISPATCHING)), None)
+        if inner is None:
             return None
-        place = _place(frame)
+        place = _frame(inner)
         if _COMMUNICATING.search(place.file):
-            # Each call has its own frame, which tells one long wait from a loop of short ones.
-            return frame
+            # That tells one long wait from a loop of short ones.
+            self._call = object() if inner.is_new else self._call
+            return self._call
         in_standard_library = (
             place.file.startswith(STANDARD_LIBRARY) and "-packages/" not in place.file
         )
@@ -142,30 +141,12 @@ def _work_in(file: str, function: str) -> str | None:
     return "building an op" if _BUILDING.search(file) else None
 
 
-def _place(frame: FrameType) -> Frame:
-    return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+def _frame(place: Place) -> Frame:
+    return Frame(place.code.co_filename, place.line or 0, place.code.co_name)
 
 
-def _stack(frame: FrameType | None) -> list[Frame]:
-    stack = []
-    while frame:
-        stack.append(_place(frame))
-        frame = frame.f_back
+def _stack(places: list[Place]) -> list[Frame]:
+    stack = list(map(_frame, places))
     # Of a runaway recursion, both ends are enough.
     del stack[_DEPTH:-_DEPTH]
     return stack[::-1]
-
-
-def _current_frames() -> dict[int, FrameType]:
-    # Python 3.11 can deadlock if it collects garbage inside this call (CPython issue 106883).
-    pause = sys.version_info < (3, 12) and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if pause:
-            gc.enable()
-    # Our own frame would make a cycle, which keeps the script's tensors alive.
-    del frames[threading.get_ident()]
-    return frames
