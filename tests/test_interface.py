@@ -22,14 +22,15 @@ MAY_IMPORT = {
     "sharding": {"config", "runtime", "runs"},
     "compile": {"config", "runtime", "runs", "sharding"},
     "tuning": {"config", "runtime", "runs", "sharding"},
-    "weights": {"config", "runtime", "runs", "sharding"},
-    "gradients": {"runtime", "runs", "sharding", "weights"},
-    "optimizers": {"runtime", "sharding", "weights", "gradients"},
-    "integration": {"config", "runtime", "runs", "sharding", "compile", "tuning", "weights"}
-    | {"gradients", "optimizers"},
+    "tensors": {"runtime", "runs", "sharding"},
+    "checkpoints": {"runtime", "runs", "sharding", "tensors"},
+    "step": {"config", "runtime", "runs", "sharding", "tensors", "compile", "tuning"}
+    | {"checkpoints"},
+    "integration": {"config", "runtime", "runs", "sharding", "tensors", "compile", "tuning"}
+    | {"checkpoints", "step"},
     "estimate": {"config", "runtime", "runs", "supervision", "cluster", "standin", "tuning"}
-    | {"integration"},
-    "cli": {"config", "runs", "cluster", "compile", "weights", "integration", "estimate"},
+    | {"step"},
+    "cli": {"config", "runs", "cluster", "compile", "checkpoints", "integration", "estimate"},
 }
 
 

@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--merge", action="store_true", help="merge a PEFT adapter into its base")
     parser.add_argument("--base", metavar="MODEL", help="that base, if not the checkpoint's own")
     args = parser.parse_args(argv)
-    from ..weights.export import export
+    from ..checkpoints.export import export
 
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed prints its progress
         export(args.checkpoint, args.output, args.dtype, args.merge or bool(args.base), args.base)

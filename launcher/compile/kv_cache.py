@@ -3,6 +3,8 @@
 A block finds its place in the cache by its layer index, so dynamo would compile it once a layer.
 """
 
+import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,10 +12,15 @@ from typing import Any
 
 import torch
 
+from ..errors import Refusal
 from ..runs import recorder
+from ..runtime.callers import in_script
+from ..runtime.seams import never_compiled
 from ..runtime.zero import Module
 
 CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+# On a model: whether its present call would have built a cache without us.
+OWES_A_CACHE = "_mylaunch_owes_a_cache"
 
 
 class FirstPass:
@@ -92,12 +99,52 @@ def skip_unwanted_cache(model: Module) -> bool:
         return False
     if _without_cache not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+        model.register_forward_hook(_with_an_unbuilt_cache, prepend=True)
     return True
 
 
+@never_compiled
 def _without_cache(model: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    vars(model)[OWES_A_CACHE] = False
+    config: Any = model.config
     if kwargs.get("labels") is None or len(args) > 2 or not torch.is_grad_enabled():
         return None
-    if any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS):
+    is_a_tuple = kwargs.get("return_dict") is False or config.return_dict is False
+    if is_a_tuple or any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS):
         return None
+    recomputes = model.training and getattr(model, "is_gradient_checkpointing", False)
+    vars(model)[OWES_A_CACHE] = not recomputes and getattr(
+        config.get_text_config(), "use_cache", False
+    )
     return args, {**kwargs, "use_cache": False}
+
+
+@never_compiled
+def _with_an_unbuilt_cache(model: Module, args: Any, output: Any) -> Any:
+    """Given None, the model would take a continuation for the start of a text."""
+    fields = getattr(output, "__dataclass_fields__", ())
+    if not (vars(model).get(OWES_A_CACHE) and "past_key_values" in fields):
+        return None
+    return dataclasses.replace(output, past_key_values=_unbuilt_cache())
+
+
+@functools.cache
+def _unbuilt_cache() -> Any:
+    from transformers import Cache
+
+    class UnbuiltCache(Cache):
+        def __init__(self) -> None:
+            pass
+
+        def __repr__(self) -> str:
+            return "UnbuiltCache()"
+
+        @property
+        def layers(self) -> Any:
+            raise Refusal(
+                f"{in_script('The script')} uses the key-value cache of a training call with "
+                "`labels`, which was left out to save memory. Pass use_cache=True in that call, "
+                "or --set tuning.skip_kv_cache=false."
+            )
+
+    return UnbuiltCache()

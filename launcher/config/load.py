@@ -8,7 +8,6 @@ from pathlib import Path
 from . import accelerate, deepspeed, machines, own_keys
 from .contradictions import settle
 from .findings import Findings, misspelt, shorten
-from .first_look import first_look
 from .kinds import DEEPSPEED_MARKS, kind_of
 from .paths import locate
 from .plan import Plan
@@ -34,8 +33,6 @@ def load_plan(
     """`overrides` are the KEY=VALUE of --set; `flags` are (flag, key, value)."""
     findings = Findings()
     settings = _load(path, overrides, flags, os.environ if environ is None else environ, findings)
-    if findings.failed:
-        first_look(settings, findings)
     findings.raise_problems()
     return Plan(settings, tuple(dict.fromkeys(findings.notes)))
 

@@ -196,6 +196,10 @@ class Config(Section):
         description="Where an accelerate script takes its step: at its own `optimizer.step()`, or "
         "in `accelerator.backward`. `auto`: the first, and a script without that call is stopped.",
     )
+    allow_new_global_batch: bool = Field(
+        False,
+        description="Resume on another number of ranks although that changes the global batch.",
+    )
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = Field(
         "auto", description="`auto` leaves it to the DeepSpeed config and the script."
     )

@@ -3,7 +3,7 @@
 import textwrap
 
 from ..runs.records import Spent
-from ..runs.summary import BOUGHT
+from ..runs.summary import PURPOSES
 from . import verdict as model
 from .cards import GIB
 from .remedies import Suggestion
@@ -98,7 +98,7 @@ def _batch(verdict: Verdict) -> str:
 
 
 def _purchase(spent: Spent) -> str:
-    purpose = BOUGHT[spent.kind].partition(",")[0]
+    purpose = PURPOSES[spent.kind].partition(",")[0]
     # A block's activations are priced at an upper bound until a job has kept them once.
     may_be_more = spent.kind == "activations" and spent.count < spent.of
     count = f"at least {spent.count}" if may_be_more else spent.count

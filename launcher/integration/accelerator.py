@@ -19,12 +19,12 @@ from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
+from ..step.prepared_optimizers import PreparedOptimizers
+from ..step.step import step_of
 from . import script_compile, session
 from .device import name_the_device
 from .engine import fill_auto_sizes
-from .prepared_optimizers import PreparedOptimizers
 from .resolve import PRECISION
-from .steps import step_of
 
 MODULE = "accelerate.accelerator"
 MICRO_BATCH, CLIPPING = "train_micro_batch_size_per_gpu", "gradient_clipping"

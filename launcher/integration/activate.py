@@ -60,13 +60,15 @@ def finish(
         return
     from ..runs import recorder
     from ..sharding import check
-    from ..weights import exchange
-    from . import steps
+    from ..step import step
+    from ..tensors import shard_server
 
     if success:
         check.script_has_ended()
-        steps.script_has_ended()
+        step.script_has_ended()
     cache.keep()
+    if success:
+        ranks.tell_what_is_left(at_the_end=True)
     if recorder.record.engine_block:
         recorder.close(summary=success)
     elif not success or is_child or recorder.child_has_recorded():
@@ -78,6 +80,6 @@ def finish(
             "Compile was asked for, but nothing compiled: the script built no DeepSpeed engine "
             "(through accelerator.prepare, the Trainer or deepspeed.initialize)."
         )
-    if success and exchange.is_running():
+    if success and shard_server.is_running():
         before_waiting()
-    exchange.close(linger=success)
+    shard_server.close(linger=success)

@@ -10,15 +10,15 @@ import contextvars
 import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ..checkpoints import early, loading, own_part
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, replaces, wraps
-from ..weights import early, loading, own_part
 from . import session
 
 MODULE = "transformers.modeling_utils"
@@ -31,6 +31,7 @@ class Build:
     # Set if the model is sharded though transformers knows of no config yet.
     early_dtype: torch.dtype | None = None
     from_files: bool = False
+    typed_dtype: torch.dtype | None = None
 
 
 _build: contextvars.ContextVar[Build | None] = contextvars.ContextVar("build", default=None)
@@ -40,6 +41,16 @@ _shards_here: contextvars.ContextVar[bool | None] = contextvars.ContextVar("shar
 def early_dtype() -> torch.dtype | None:
     build = _build.get()
     return build.early_dtype if build else None
+
+
+def is_by_transformers() -> bool:
+    return _build.get() is not None
+
+
+def dtype_without_a_precision() -> torch.dtype | None:
+    """For the shards, if the job names neither bf16 nor fp16. DeepSpeed would take fp32."""
+    build = _build.get()
+    return (build.early_dtype or build.typed_dtype) if build else None
 
 
 def _builds_whole_models() -> bool:
@@ -66,7 +77,12 @@ def note_the_build(original: Any) -> Any:
     def build(*args: Any, **kwargs: Any) -> Any:
         outer, from_files = _build.get(), original.__name__ == "from_pretrained"
         # A model may build or load its parts by themselves.
-        token = _build.set(Build(early_dtype(), from_files or bool(outer and outer.from_files)))
+        typed = kwargs.get("dtype") or kwargs.get("torch_dtype")
+        typed = getattr(torch, typed, None) if isinstance(typed, str) else typed
+        own = replace(outer or Build(), from_files=from_files or bool(outer and outer.from_files))
+        if isinstance(typed, torch.dtype):
+            own.typed_dtype = own.typed_dtype or typed
+        token = _build.set(own)
         try:
             with own_part.building(from_files=from_files):
                 return original.__func__(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..runtime.seams import wraps
-from ..weights import access
+from ..tensors import views
 
 TOKENS = "peft.tuners.trainable_tokens.layer"
 
@@ -29,4 +29,4 @@ def gloo(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
 @wraps(TOKENS, "TrainableTokensLayer._collect_token_weights", "weight", "rows", optional=True)
 def rows_without_cuda(original: Any, layer: Any, weight: Any, rows: Any, embed_dim: int) -> Any:
     """Under ZeRO-3 PEFT passes these rows on through a GPU."""
-    return access.plain(weight).detach()[rows].clone()
+    return views.plain(weight).detach()[rows].clone()

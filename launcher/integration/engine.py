@@ -17,7 +17,6 @@ from ..compile.blocks import find_blocks, repeated
 from ..config.agreement import agree
 from ..config.settings import AUTO
 from ..errors import Refusal
-from ..optimizers.twins import Composite
 from ..runs import recorder
 from ..runtime import ranks, zero
 from ..runtime.seams import bind, is_applied, wraps
@@ -25,13 +24,15 @@ from ..runtime.zero import Module
 from ..sharding import leaves
 from ..sharding.layout import why_unknown
 from ..sharding.model import ShardedModel
+from ..step import job, scripts_optimizer
+from ..step.optimizer_choice import OptimizerChoice
+from ..step.optimizers.twins import Composite
+from ..step.step import step_of
+from ..tensors import aliases, unfreezing
 from ..tuning import allocator, sizes
 from ..tuning.optimizer import fuse
-from ..weights import unfreezing
-from . import autos, patches, pickling, replaced, script_compile, scripts_optimizer, session
-from .optimizer_choice import OptimizerChoice
+from . import autos, patches, pickling, replaced, script_compile, session
 from .resolve import Resolved, is_issued
-from .steps import step_of
 
 _engine_numbers = itertools.count()
 
@@ -63,9 +64,11 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     frozen = unfreezing.frozen_in(given.get("optimizer"))
 
     is_parallel = _has_its_own_groups(given)
-    choice = OptimizerChoice(config, why_unknown(config, model, is_parallel=is_parallel))
+    reason = why_unknown(config, model, is_parallel=is_parallel)
+    choice = OptimizerChoice(config, reason, is_by_accelerate=session.library_repeats.active)
     given["optimizer"] = choice.for_deepspeed(given.get("optimizer"))
 
+    earlier_aliases = aliases.find(model.parameters(), ranks.device())
     with choice.also_for_the_configs_optimizer():
         result = original(*call.args, **call.kwargs)
     engine = result[0]
@@ -74,11 +77,13 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     zero.register(engine)
     recorder.engine_built(engine, resolved.dynamo)
     step_of(engine).start(sharded, list(blocks), frozen, resolved.dynamo)
+    for alias in earlier_aliases:
+        alias.follow_the_weight()
     if engine.basic_optimizer is not None:
-        limit = resolved.settings["deepspeed", "gradient_clipping"]
+        limit = resolved.settings[session.CLIPPING]
         step_of(engine).start_training(choice.members, choice.fallback_reason, limit)
         scripts_optimizer.take_calls(step_of(engine))
-    session.current().watcher.engine_built(step_of(engine))
+    job.current().watcher.engine_built(step_of(engine))
     return result
 
 

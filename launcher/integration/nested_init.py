@@ -14,7 +14,7 @@ import torch
 from ..runtime import ranks
 from ..runtime.seams import wraps
 from ..runtime.zero import PARTITION, open_init
-from . import steps
+from ..step import step
 
 CONTEXT = "InsertPostInitMethodToModuleSubClasses"
 
@@ -23,7 +23,7 @@ CONTEXT = "InsertPostInitMethodToModuleSubClasses"
 def enter(original: Any, init: Any) -> Any:
     outer = open_init()
     if init.enabled:
-        steps.make_room_for_a_model()
+        step.make_room_for_a_model()
     if init.enabled and outer is None:
         # Optimizers and transformers import it on first use, which fails on Init's tensor wrappers.
         importlib.import_module("torch._dynamo")

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from ..runtime.seams import replaces, wraps
-from ..runtime.zero import ENGINE, Module
-from ..sharding.weight import RECORD
+from ..runtime.zero import ENGINE, Module, forget_notes
 
 OUR_PACKAGE = __name__.partition(".")[0] + "."
 OUR_ATTRIBUTES = "_mylaunch"
@@ -68,7 +67,7 @@ def take_our_state_off(model: Module) -> None:
             for number in own[name].keys() - kept[name].keys():
                 del own[name][number]
     for weight in model.parameters():
-        vars(weight).pop(RECORD, None)
+        forget_notes(weight)
 
 
 def _stripped(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from ..config.settings import Setting, Settings
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import ENGINE, Module, engine_of, init_suspended
+from ..step.step import step_of
 from . import session
 from .resolve import ENABLED
-from .steps import step_of
 
 # Modules that were compiled before any engine had them. They may never get one.
 _waiting: "weakref.WeakKeyDictionary[Module, tuple[dict[str, Any], str]]"

@@ -13,9 +13,9 @@ from ..config.schema import Tuning
 from ..config.settings import AUTO, Setting, Settings, flatten, merge
 from ..config.variables import VARIABLES, environment_settings
 from ..errors import Refusal
-from ..runs.watcher import Watcher
 from ..runtime import ranks
 from ..runtime.callers import Scope, called_by_a_library, in_script
+from ..step import job
 from .checks import check
 from .resolve import (
     BACKEND,
@@ -47,13 +47,6 @@ class Session:
     has_asked: bool = False
     # Whether a script's own config has `gradient_clipping: auto`.
     _types_auto_clipping: bool = False
-    # The `Timing` of each engine under accelerate. It outlives the engine.
-    timings: list[Any] = field(default_factory=list)
-    # The job's `Memory`, from the first engine on.
-    memory: Any = None
-    watcher: Watcher = field(default_factory=Watcher)
-    # The steps that the Trainer has said it will take.
-    planned_steps: int | None = None
     # By section of DeepSpeed's config: what the Trainer would have used without that section.
     trainers_choices: dict[str, list[str]] = field(default_factory=dict)
     environment_at_start: dict[str, str] = field(default_factory=os.environ.copy)
@@ -205,6 +198,7 @@ _current: Session | None = None
 def start(plan: Plan, *, supervised: bool = False) -> None:
     global _current
     _current = Session(plan, plan.settings, supervised)
+    job.start(plan.config, lambda: current().resolve().dynamo)
 
 
 def started() -> bool:

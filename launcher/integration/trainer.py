@@ -10,12 +10,13 @@ import copy
 import os
 from typing import Any
 
+from ..checkpoints import preemption
 from ..config.settings import Key, Setting, Settings, explicit
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import wraps
-from ..weights import preemption
+from ..step import job
 from . import engine, replaced, session
 from .resolve import ENABLED, PRECISION, Resolved, auto_cast
 from .typed_arguments import take_typed
@@ -134,7 +135,7 @@ def keep_the_config(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> A
     vars(trainer).setdefault(BEFORE, copy.deepcopy(holder.config))
     if not kwargs.get("inference"):
         replaced.note_trainer(trainer)
-        session.current().planned_steps = kwargs.get("num_training_steps")
+        job.current().planned_steps = kwargs.get("num_training_steps")
         return original(trainer, *args, **kwargs)
     holder.config.pop("scheduler", None)
     if holder.is_zero3():

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from ..checkpoints import loading, own_part
 from ..errors import Refusal
 from ..runs import recorder
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, replaces, wraps
 from ..runtime.zero import ENGINE, PARTITION, is_released
-from ..weights import exchange, guard, loading, own_part
+from ..tensors import guard, shard_server
 from . import autos, building, patches, session
 from .resolve import is_issued
 
@@ -47,8 +48,8 @@ def with_resolved_config(original: Any, init: Any, *args: Any, **kwargs: Any) ->
     config.pop("train_batch_size", None)
     config.setdefault("train_micro_batch_size_per_gpu", 1)
     has_precision = any(config.get(name, {}).get("enabled") for name in ("bf16", "fp16"))
-    if building.early_dtype() and not has_precision:
-        given["dtype"] = building.early_dtype()
+    if building.dtype_without_a_precision() and not has_precision:
+        given["dtype"] = building.dtype_without_a_precision()
     deepspeed.init_distributed()
     if config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1:
         # Init would make this group again for each model, and asserts that there is none yet.
@@ -92,10 +93,22 @@ def require_an_engine(original: Any, init: Any, module: Any) -> None:
     for name, buffer in module.named_buffers(recurse=False):
         is_narrowed = buffer.dtype == init.dtype != torch.get_default_dtype()
         if is_narrowed and not buffer.is_meta and buffer.frac().any():
-            ranks.warn(
-                f"zero.Init has made the buffer {type(module).__name__}.{name} in {buffer.dtype}. "
-                "For full precision, make it with dtype=torch.float32."
-            )
+            _on_a_narrowed_buffer(init, f"{type(module).__name__}.{name}")
+
+
+def _on_a_narrowed_buffer(init: Any, name: str) -> None:
+    """A script that opens `zero.Init` itself gets what DeepSpeed alone gives it."""
+    if (getattr(init, "resolved_config", {}).get("data_types") or {}).get("buffer_dtype"):
+        return
+    fact = f"zero.Init makes the buffer {name} in {init.dtype}. For full precision, make it with"
+    if not building.is_by_transformers():
+        ranks.tell(f"{fact} dtype=torch.float32.")
+        return
+    short = "bf16" if init.dtype == torch.bfloat16 else "fp16"
+    raise Refusal(
+        f"{in_script('A model is built')}, and {fact} dtype=torch.float32. To have all buffers in "
+        f"16 bits, pass --set deepspeed.data_types.buffer_dtype={short}."
+    )
 
 
 @wraps(PARTITION, "zero_wrapper_for_fp_tensor_constructor", "fn", "target_fp_dtype")
@@ -161,5 +174,5 @@ def offer_each_shard(original: Any, init: Any, parameter: Any) -> None:
         original(init, parameter)
     if building.early_dtype():
         vars(parameter)[building.SHARDED_EARLY] = True
-    exchange.offer(parameter, session.current().plan.config.launch.timeout)
+    shard_server.offer(parameter, session.current().plan.config.launch.timeout)
     guard.add(parameter)

@@ -55,8 +55,8 @@ def _advice(split: dict[str, Any], slowest: Record) -> list[str]:
         )
     elif is_large["waiting"]:
         more = "Raise memory_budget" if slowest.budget else "Set memory_budget: auto"
-        is_all_bought = slowest.budget and all(s.count == s.of for s in slowest.budget.spent)
-        first = "T" if is_all_bought or zero.get("stage") != 3 else f"{more}, or t"
+        is_all_kept = slowest.budget and all(s.count == s.of for s in slowest.budget.spent)
+        first = "T" if is_all_kept or zero.get("stage") != 3 else f"{more}, or t"
         advice.append(f"Transfers are slow. {first}ake more or larger micro-batches a step.")
     if is_large["optimizer"]:
         is_offloaded = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"

@@ -5,7 +5,7 @@ import math
 
 from .records import Blocks, Budget, Record, Step, of_the_job, steady_seconds
 
-BOUGHT = {
+PURPOSES = {
     "weights": "keeping whole weights, to send them less often",
     "gradients": "adding up gradients here, to send them once a step",
     "activations": "keeping activations, to skip their recompute",
@@ -52,9 +52,9 @@ def _budget_lines(budget: Budget) -> list[str]:
         if spent.count:
             more = f"; {spent.limit} allows no more" if spent.limit else ""
             share = f"{spent.count} of {spent.of} modules{more}"
-            lines.append(f"  {math.ceil(spent.bytes / 2**20)} MiB {BOUGHT[spent.kind]} ({share})")
+            lines.append(f"  {math.ceil(spent.bytes / 2**20)} MiB {PURPOSES[spent.kind]} ({share})")
         elif spent.limit:
-            lines.append(f"  {spent.limit} rules out {BOUGHT[spent.kind]}")
+            lines.append(f"  {spent.limit} rules out {PURPOSES[spent.kind]}")
     is_spent = any(spent.count for spent in budget.spent)
     rest = "Spare memory makes it faster:" if is_spent else "No spare memory is in use."
     return [f"memory budget {budget.limit >> 20} MiB; {need}. {rest}", *lines]

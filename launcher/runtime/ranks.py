@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -26,6 +27,8 @@ hard_timeout = NEVER.total_seconds()
 waited = 0.0
 waits_at: str | None = None
 current_wait: object = None
+# By step: the notices that this rank has met, and that rank 0 may not have.
+_untold: list[list[tuple[Any, str]]] = [[]]
 
 
 @contextlib.contextmanager
@@ -87,6 +90,13 @@ def device_type() -> str:
     return str(get_accelerator().device_name()).partition(":")[0]
 
 
+def device() -> Any:
+    """The one that this rank's engines compute on."""
+    import torch
+
+    return torch.device("cpu" if on_cpu() else f"{device_type()}:{os.getenv('LOCAL_RANK', 0)}")
+
+
 def on_cpu() -> bool:
     """As DeepSpeed will decide. This may be asked while DeepSpeed is still being imported."""
     import torch
@@ -97,8 +107,31 @@ def on_cpu() -> bool:
 
 @functools.cache
 def tell(message: str) -> None:
-    if rank() == 0:
+    """Once a job. As a rule all ranks meet a notice, so the others first leave it to rank 0."""
+    dist = getattr(sys.modules.get("torch"), "distributed", None)
+    store = side_store("told") if dist and world_size() > 1 and dist.is_initialized() else None
+    if rank() == 0 and (store is None or _is_the_teller(store, message)):
         console.say(message)
+    elif rank() and store is not None:
+        _untold[-1].append((store, message))
+
+
+def tell_what_is_left(*, at_the_end: bool = False) -> None:
+    """After each step. By then rank 0 has passed all that this rank met before the last one."""
+    _untold.append([])
+    while len(_untold) > 2 - at_the_end:
+        for store, message in _untold.pop(0):
+            if _is_the_teller(store, message):
+                console.say(message)
+
+
+def _is_the_teller(store: Any, message: str) -> bool:
+    """Figures may differ by rank."""
+    key, own = re.sub(r"\d", "", message)[:200], str(rank())
+    try:
+        return bool(store.compare_set(key, "", own).decode() == own)
+    except RuntimeError:  # the store is gone, and the job is ending
+        return rank() == 0
 
 
 def warn(message: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -28,6 +29,18 @@ DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 NEGLIGIBLE = 4_000_000
 # Below this, special treatment of the head or the loss costs more time than it saves.
 SMALLEST_VOCABULARY = 10_000
+
+
+class NotPickled:
+    """For what we note on a parameter. torch pickles that too, and it must load without us."""
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, ()
+
+
+def forget_notes(weight: Any) -> None:
+    for name in [name for name, value in vars(weight).items() if isinstance(value, NotPickled)]:
+        del vars(weight)[name]
 
 
 def full_shape(parameter: Any) -> tuple[int, ...]:

@@ -6,7 +6,6 @@ zeros. One more node then calls ZeRO's hooks for them, in a fixed order.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,16 +13,7 @@ import torch
 
 from ..runtime.zero import OPTIMIZER
 from .probing import is_probing
-from .weight import RECORD, WeightRecord, record_of
-
-
-class Turns:
-    """The order of a model's reduces."""
-
-    def __init__(self) -> None:
-        self.places = itertools.count()
-        # ZeRO's hooks that wait for their turn. None unless a barrier's backward has just run.
-        self.waiting: list[tuple[Any, Callable[[Any], None]]] | None = None
+from .weight import RECORD, Turns, WeightRecord, record_of
 
 
 def prepare(turns: Turns, weights: Iterable[Any]) -> list[Any]:
@@ -76,7 +66,7 @@ def call_in_turn(hook: Callable[[Any], None], weight: Any) -> None:
     if record is None or record.order is None:
         hook(weight)
     elif not record.got_zeros:
-        if (waiting := record.owner.model.turns.waiting) is None:
+        if (waiting := record.turns.waiting) is None:
             hook(weight)
         else:
             waiting.append((weight, hook))

@@ -17,16 +17,15 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from ..runs import clock
 from ..runtime.zero import OFFLOAD, Module, is_gathered, outside_inference_mode
 from . import barrier, nested
-
-if TYPE_CHECKING:
-    from .model import ShardedModel
+from .alone import Alone
+from .weight import Turns, record_of
 
 BLOCK, REMAINING = "_mylaunch_block", "ds_grads_remaining"
 _STEP_ID = "_PartitionedParameterCoordinator__step_id"
@@ -53,8 +52,28 @@ class Call:
     first_node: int | None = None
 
 
+class Model(Protocol):
+    """What a block needs of the model that it is a part of."""
+
+    repeated: list["Block"]
+    turns: Turns
+    alone: Alone | None
+    forwards: int
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def call_begins(
+        self, block: "Block", contexts: contextlib.ExitStack, args: Any, kwargs: dict[str, Any]
+    ) -> None: ...
+
+    def note_use(self, block: "Block") -> None: ...
+
+    def limit_lead(self) -> None: ...
+
+
 class Block:
-    def __init__(self, model: "ShardedModel", module: Module) -> None:
+    def __init__(self, model: Model, module: Module) -> None:
         self.model, self.module = model, module
         self.state = State.SHARDED
         self.weights: list[Any] = []
@@ -64,7 +83,7 @@ class Block:
         self.barrier_weights: list[Any] | None = None
         # Its entry in the path check's log.
         self.use: int | None = None
-        # What the memory budget has bought. The last decides for each call.
+        # What the memory budget has set. The last decides for each call.
         self.keeps_weights = self.holds_gradients = False
         self.activations: Any = None
 
@@ -124,8 +143,8 @@ class Block:
             return args, kwargs
         for hook in self._zero_hooks[0].values():  # the first of them leads to `gather`
             args = hook(self.module, args) or args
-        if self.state is State.GATHERED:
-            self.state = State.FORWARD
+        if self._zero_hooks[0]:
+            self._run_in(self.state if self._is_in_its_backward() else State.FORWARD)
         if torch.is_grad_enabled() and (self.is_repeated or self.barrier_weights):
             kwargs = self._mark_backwards_end(call, args, kwargs)
             self._inputs = max(self._inputs, vars(self.module).get(REMAINING, 0))
@@ -161,8 +180,7 @@ class Block:
             sys.modules[OFFLOAD].FWD_MODULE_STACK.append(self.module)  # ZeRO's next hook pops it
             alone.enter(self.module)
             return
-        if self.model.check and self.use is not None:
-            self.model.check.note(self.use)
+        self.model.note_use(self)
         with outside_inference_mode(), clock.phase(clock.WAITING):
             by_zero()
         if not self._is_in_its_backward():
@@ -194,7 +212,8 @@ class Block:
         if self._inputs and vars(self.module)[REMAINING] <= 0:
             # Each call resets that count, so DeepSpeed would release only after the last call's.
             vars(self.module)[REMAINING] = self._inputs
-        self.state, self._entered = State.BACKWARD, (backward, getattr(coordinator, _STEP_ID))
+        self._run_in(State.BACKWARD)
+        self._entered = backward, getattr(coordinator, _STEP_ID)
 
     def release_after_backward(self, by_zero: Callable[[], None]) -> None:
         by_zero()
@@ -218,6 +237,13 @@ class Block:
             named = self.module.named_parameters()
             self._listed = self.model.forwards, [p for p in named if hasattr(p[1], "ds_id")]
         return self._listed[1]
+
+    def _run_in(self, state: State) -> None:
+        """A forward follows its own gather, and no leaf runs on a placeholder."""
+        assert state is State.BACKWARD or self.state is State.GATHERED, self.state
+        absent = self.is_leaf and [n for n, w in self.named_weights() if not is_gathered(w)]
+        assert not absent, f"{absent} are not gathered in the {state.name} of their block"
+        self.state = state
 
     def _begin_call_of_a_part(self) -> None:
         """The script itself calls a module that has only ZeRO's hooks, such as an embedding."""
@@ -278,6 +304,16 @@ def _joined(call: Call, tensor: torch.Tensor) -> torch.Tensor:
 
 def block_of(module: Any) -> Block | None:
     return vars(module).get(BLOCK)
+
+
+def owner_of(weight: Any) -> Block | None:
+    record = record_of(weight)
+    return block_of(record.owner) if record else None
+
+
+def is_kept(weight: Any) -> bool:
+    owner = owner_of(weight)
+    return owner is not None and owner.keeps_weights
 
 
 def is_past_its_hooks(module: Module) -> bool:

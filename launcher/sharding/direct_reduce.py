@@ -23,6 +23,7 @@ from .block import block_of
 
 # Whole gradients are held while under way: one bucket always, and more within both limits.
 MOST_BUCKETS, MOST_ELEMENTS = 4, 16_000_000
+QUEUE = "_mylaunch_reduces"
 
 
 @wraps(STAGE3, "reduce_scatter_coalesced", "tensors", "group")
@@ -95,7 +96,7 @@ def _takes_a_plain_mean(optimizer: Any, parameters: list[Any]) -> bool:
 def start_without_waiting(
     original: Any, optimizer: Any, parameters: list[Any], dtype: torch.dtype
 ) -> Any:
-    queue = _queue_of(optimizer)
+    queue = queue_of(optimizer)
     if queue and queue.is_open and _takes_a_plain_mean(optimizer, parameters):
         group = optimizer._get_param_partition_group(parameters[0])
         gradients = [parameter.grad for parameter in parameters]
@@ -107,7 +108,7 @@ def start_without_waiting(
 
 @wraps(STAGE3, f"{OPTIMIZER}.partition_grads", "params_to_release", "grad_partitions")
 def store_later(original: Any, optimizer: Any, parameters: list[Any], reduce: Any) -> Any:
-    queue = _queue_of(optimizer)
+    queue = queue_of(optimizer)
     if queue and isinstance(reduce, DirectReduce):
         return queue.add(optimizer, parameters, reduce)
     return original(optimizer, parameters, reduce)
@@ -150,6 +151,7 @@ class ReduceQueue:
                     set_gradient(parameter, gradient)
 
 
-def _queue_of(optimizer: Any) -> ReduceQueue | None:
-    block = block_of(optimizer.module)
-    return block.model.reduces if block else None
+def queue_of(optimizer: Any) -> ReduceQueue | None:
+    if block_of(optimizer.module) and QUEUE not in vars(optimizer):
+        vars(optimizer)[QUEUE] = ReduceQueue()
+    return vars(optimizer).get(QUEUE)

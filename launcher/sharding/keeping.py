@@ -8,27 +8,26 @@ from typing import Any
 
 from ..runtime.seams import wraps
 from ..runtime.zero import COORDINATOR, OPTIMIZER, STAGE3, Module, full_bytes, is_gathered
-from .model import model_of
-from .weight import record_of
+from .block import is_kept, owner_of
+from .model import model_holding, model_of
 
 CLASS = "PartitionedParameterCoordinator"
 
 
 @wraps(COORDINATOR, f"{CLASS}._{CLASS}__release_param", "param")
 def release_unless_kept(original: Any, coordinator: Any, param: Any, *args: Any) -> None:
-    record = record_of(param)
-    if record and record.is_kept and not param.ds_persist:
+    if is_kept(param) and not param.ds_persist:
         return
-    was_gathered = is_gathered(param)
+    was_gathered, model = is_gathered(param), model_holding(param)
     original(coordinator, param, *args)
-    if record and (lead := record.owner.model.lead) and was_gathered and not is_gathered(param):
-        lead.released(full_bytes(param))
+    if model and model.lead and was_gathered and not is_gathered(param):
+        model.lead.released(full_bytes(param))
 
 
 @wraps(COORDINATOR, f"{CLASS}.release_and_reset_all", "module")
 def release_the_kept_too(original: Any, coordinator: Any, module: Module) -> None:
-    records = filter(None, map(record_of, module.parameters()))
-    keeping = {record.owner for record in records if record.owner.keeps_weights}
+    owners = filter(None, map(owner_of, module.parameters()))
+    keeping = {block for block in owners if block.keeps_weights}
     for block in keeping:
         block.keeps_weights = False
     original(coordinator, module)
@@ -38,9 +37,9 @@ def release_the_kept_too(original: Any, coordinator: Any, module: Module) -> Non
 
 @wraps(STAGE3, f"{OPTIMIZER}.reduce_ready_partitions_and_remove_grads", "param")
 def reduce_unless_held(original: Any, optimizer: Any, param: Any) -> None:
-    record = record_of(param)
-    may_hold = record and record.owner.holds_gradients and param.grad is not None
-    if not (record and may_hold and record.owner.model.held.hold(optimizer, param)):
+    owner, model = owner_of(param), model_holding(param)
+    may_hold = owner and owner.holds_gradients and param.grad is not None
+    if not (model and may_hold and model.held.hold(optimizer, param)):
         original(optimizer, param)
 
 

@@ -22,7 +22,7 @@ class Piece:
     ranges: list[tuple[int, int]]
     start: int
     length: int
-    # Which flat tensor has it, where, and as the how-manieth of the weights that are in there.
+    # Which flat tensor has it, where, and its index among that flat tensor's weights.
     flat: int
     offset: int
     position: int
@@ -232,6 +232,9 @@ class Stage1WithFp32Gradients(Layout):
 
 
 PARALLELISM = "under tensor, pipeline, sequence or expert parallelism"
+DEEPCOMPILE, FP16_AUTOCAST = "under DeepCompile", "with torch_autocast in fp16"
+# Only DeepSpeed can step in these jobs, but their fp32 copy and state lie where they usually do.
+WITH_A_PLAIN_LAYOUT = (DEEPCOMPILE, FP16_AUTOCAST)
 LAYOUTS: dict[str, Any] = {
     OPTIMIZER: Stage3,
     "DeepSpeedZeroOptimizer": Stage1And2,
@@ -254,14 +257,14 @@ def why_unknown(config: dict[str, Any], model: Any, *, is_parallel: bool) -> str
     scales_by_torch = autocast.get("enabled") and "bf" not in str(autocast.get("dtype"))
     reasons = {
         PARALLELISM: is_parallel,
-        "under DeepCompile": config["compile"].get("deepcompile"),
+        DEEPCOMPILE: config["compile"].get("deepcompile"),
         "with the optimizer on NVMe": offload.get("device") == "nvme",
         "with a partial offload": offload.get("ratio", 1) != 1,
         "with SuperOffload": offload.get("super_offload"),
         "with ZenFlow": zero.get("zenflow"),
         "with Reflow": zero.get("reflow"),
         "with MiCS": zero.get("mics_shard_size", -1) > 0,
-        "with torch_autocast in fp16": scales_by_torch,
+        FP16_AUTOCAST: scales_by_torch,
         "with DeepSpeed's own Muon": any(getattr(w, "use_muon", False) for w in model.parameters())
         or str((config.get("optimizer") or {}).get("type")).lower() == "muon",
     }

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..runtime import ranks
-from ..runtime.zero import Module, callable_ancestors, engines
+from ..runtime.zero import Module, callable_ancestors, engines, forget_notes
 from . import barrier, check, optional, running
 from .alone import Alone
-from .block import Block, State, block_of
-from .direct_reduce import ReduceQueue
+from .block import Block, State, block_of, owner_of
 from .held import HeldGradients
 from .lead import Lead
-from .weight import RECORD, WeightRecord, record_of
+from .weight import RECORD, Turns, WeightRecord, record_of
 
 Context = Callable[[Block, Any, dict[str, Any]], contextlib.AbstractContextManager[Any]]
 
@@ -42,7 +41,7 @@ class ShardedModel:
         }
         self.root = self.blocks[root]
         self.forwards = 0
-        self.turns, self.reduces, self.held = barrier.Turns(), ReduceQueue(), HeldGradients()
+        self.turns, self.held = Turns(), HeldGradients()
         self.lead: Lead | None = None
         self.check: check.PathCheck | None = None
         # While it is set, it stands in for ZeRO-3's hooks.
@@ -100,7 +99,8 @@ class ShardedModel:
             seen.update(block.weights)
             for weight in block.weights:
                 if self._trains or record_of(weight) is None:
-                    vars(weight)[RECORD] = WeightRecord(block)
+                    forget_notes(weight)  # those of an earlier engine
+                    vars(weight)[RECORD] = WeightRecord(block.module, block.model.turns)
 
     def _repeated_first(self) -> list[Block]:
         return [*self.repeated, *(block for block in self.blocks.values() if not block.is_repeated)]
@@ -144,6 +144,10 @@ class ShardedModel:
         finally:
             self.alone = outer
 
+    def note_use(self, block: Block) -> None:
+        if self.check and block.use is not None:
+            self.check.note(block.use)
+
     def limit_lead(self) -> None:
         if self.lead:
             self.lead.module_ended()
@@ -157,4 +161,9 @@ class ShardedModel:
 
 def model_of(root: Module) -> ShardedModel | None:
     block = block_of(root)
-    return block.model if block else None
+    return block.model if block and isinstance(block.model, ShardedModel) else None
+
+
+def model_holding(weight: Any) -> ShardedModel | None:
+    block = owner_of(weight)
+    return model_of(block.module) if block else None

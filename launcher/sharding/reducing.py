@@ -14,6 +14,7 @@ from ..runtime import ranks
 from ..runtime.seams import wraps
 from ..runtime.zero import OPTIMIZER, STAGE3, STAGE_1_AND_2
 from . import barrier, check, postponed
+from .direct_reduce import queue_of
 from .model import model_of
 from .weight import record_of
 
@@ -58,12 +59,12 @@ def reduce_a_bucket_at_stage_3(original: Any, optimizer: Any, dtype: torch.dtype
 
 @wraps(STAGE3, f"{OPTIMIZER}.independent_gradient_partition_epilogue")
 def finish_at_stage_3(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    model = model_of(optimizer.module)
-    if model is None:
+    model, queue = model_of(optimizer.module), queue_of(optimizer)
+    if model is None or queue is None:
         return original(optimizer, *args, **kwargs)
     if optimizer.is_gradient_accumulation_boundary():
         model.held.put_in_buckets(optimizer, list(model.held.sums))  # the last backward missed them
-    with model.reduces.drained(optimizer):
+    with queue.drained(optimizer):
         return original(optimizer, *args, **kwargs)
 
 

@@ -1,18 +1,29 @@
 """What sharding notes on each weight of an engine."""
 
-from collections import OrderedDict
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .block import Block
+from ..runtime.zero import Module, NotPickled
 
 RECORD = "_mylaunch_record"
 
 
+class Turns:
+    """The order of a model's reduces."""
+
+    def __init__(self) -> None:
+        self.places = itertools.count()
+        # ZeRO's hooks that wait for their turn. None unless a barrier's backward has just run.
+        self.waiting: list[tuple[Any, Callable[[Any], None]]] | None = None
+
+
 @dataclass(eq=False)
-class WeightRecord:
-    owner: "Block"
+class WeightRecord(NotPickled):
+    # The module whose block owns it.
+    owner: Module
+    turns: Turns
     # The entry in the path check's log of the module that has the weight.
     use: int | None = None
     # Its place in the order of reduces. None if it is behind no barrier.
@@ -22,17 +33,6 @@ class WeightRecord:
     got_zeros: bool = False
     # Whether a backward of this step has given it a gradient on this rank.
     got_gradient: bool = False
-    # Its engine's `Gradients` and `Clipping`, if that trains it.
-    gradients: Any = None
-    clipping: Any = None
-
-    @property
-    def is_kept(self) -> bool:
-        return self.owner.keeps_weights
-
-    def __reduce__(self) -> Any:
-        """torch pickles a parameter's attributes, and the pickle must load without us."""
-        return OrderedDict, ()
 
 
 def record_of(weight: Any) -> WeightRecord | None:

@@ -75,7 +75,7 @@ def test_a_job_without_an_engine_finds_torch_as_it_is(launch, tmp_path):
 
 FOR_CPUS = {"sharding.gloo", "integration.cpu_ranks"}
 FOR_CPUS |= {"tuning.shared_memory", "tuning.instruction_sets"}
-FOR_GPUS = {"compile.alignment", "weights.side_stream"}
+FOR_GPUS = {"compile.alignment", "tensors.side_stream"}
 WITH_A_BUDGET = {"sharding.keeping"}
 TUNING = {patch for patch in patches.PATCHES if patch.startswith("tuning.")}
 TUNING |= {"compile.loss", *patches.OPTIONAL}

@@ -31,4 +31,4 @@ def test_format_1_goes_on_as_an_unbroken_run(name, count):
             job.engine.load_checkpoint(FOLDER, name)
         steps(job, 2, first=2)
 
-    assert_same(loop, SAVED[name], tolerance=1e-3)
+    assert_same(loop, SAVED[name], tolerance=1e-3, overrides=["allow_new_global_batch=true"])

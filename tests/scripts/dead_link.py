@@ -8,7 +8,7 @@ import models
 from harness import RANK, engine_for, sgd, train
 
 deepspeed.init_distributed()
-connect = sys.modules["_mylaunch.weights.link"].connect
+connect = sys.modules["_mylaunch.tensors.side_group"].connect
 
 
 def on_a_missing_interface(*args):
@@ -19,7 +19,7 @@ def on_a_missing_interface(*args):
         os.environ["GLOO_SOCKET_IFNAME"] = before
 
 
-sys.modules["_mylaunch.weights.link"].connect = on_a_missing_interface
+sys.modules["_mylaunch.tensors.side_group"].connect = on_a_missing_interface
 model = models.llama(2)
 train(engine_for(model, sgd(model)), models.tokens(RANK))
 model.save_pretrained("together")

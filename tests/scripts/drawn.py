@@ -93,12 +93,18 @@ class Model(nn.Module):
                 x = self.through(block, x, route)
         return x
 
+    def require_the_last_block_released(self, _):
+        weight = self.blocks[2].norm.weight
+        assert weight.ds_status.name == "NOT_AVAILABLE"
+
     def forward(self, seed, labels):
         choose = random.Random(seed)
         x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(seed))
         x = self.first(x.to(labels.device))
         for _ in range(choose.randrange(3) if self.draw.optional else 1):
             x = self.tower(x).tanh()
+        if x.requires_grad and self.draw.releases and hasattr(self.head.bias, "ds_id"):
+            x.register_hook(self.require_the_last_block_released)
         ways = [(), ("text",), ("image",), ("image", "text"), ("text", "text")]
         routes = [choose.choice(ways) for _ in self.blocks]
         for block in self.blocks:
@@ -118,6 +124,9 @@ def loss_of(draw, ranks):
             with torch.no_grad():
                 model(seed + 1000, labels=labels)
         own, logits = model(seed, labels=labels)
+        if draw.reference:
+            with torch.no_grad():
+                own = own + model(seed + 2000, labels=labels)[0]
         if draw.logits == "changed":
             logits[1:].view(-1).mul_(0.5)
         is_read = draw.logits == "changed" or (draw.logits == "read by some" and seed % 3 == 1)
@@ -186,10 +195,47 @@ EDITS = {
 }
 
 
+def halve_the_rate(optimizer, *_):
+    optimizer.param_groups[0]["lr"] *= 0.5
+
+
+@torch.no_grad()
+def shrink_a_weight(optimizer, *_):
+    optimizer.param_groups[0]["params"][-1].mul_(0.9)
+
+
+HOOKS = {
+    "rate before": lambda optimizer: optimizer.register_step_pre_hook(halve_the_rate),
+    "weight after": lambda optimizer: optimizer.register_step_post_hook(shrink_a_weight),
+}
+USES_OF_GROUPS = {
+    "rate": halve_the_rate,
+    "weight": shrink_a_weight,
+    "gradients": lambda optimizer: [
+        weight.grad.mul_(0.7)
+        for weight in optimizer.param_groups[0]["params"][::2]
+        if weight.grad is not None
+    ],
+}
+
+
+def optimizer_for(draw):
+    def build(model):
+        [optimizer] = OPTIMIZERS[draw.optimizer](Trained(model))
+        if draw.hook and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            HOOKS[draw.hook](optimizer)
+        vars(model)["optimizer"] = optimizer
+        return optimizer
+
+    return build
+
+
 def before_the_step(draw):
     """Edits and clips the gradients. Returns whether to take the step."""
 
     def change(model, step):
+        if draw.groups:
+            USES_OF_GROUPS[draw.groups](model.optimizer)
         if draw.edit and model.blocks[2].image.weight.grad is not None:
             EDITS[draw.edit](model.blocks[2].image.weight)
         if draw.clipping == "norm":
@@ -231,6 +277,14 @@ class Draw:
     skips: bool
     samples: str
     breaks: bool
+    reference: bool
+    hook: str
+    groups: str
+    cpu_collectives: bool
+
+    @property
+    def releases(self):
+        return self.stage == 3 and not (self.threshold or self.reuse or self.budget)
 
 
 def draw(seed):
@@ -265,6 +319,10 @@ def draw(seed):
         "skips": [False, False, True],
         "samples": ["", "", "on all ranks", "on rank 0"],
         "breaks": [False, False, True],
+        "reference": [False, True],
+        "hook": ["", "", *HOOKS],
+        "groups": ["", "", *USES_OF_GROUPS],
+        "cpu_collectives": [False, True],
     }
     found = Draw(**{name: choose.choice(values) for name, values in options.items()})
     # Below stage 3 a lone write reaches the others at the step, after they have used the old value.

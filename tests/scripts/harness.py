@@ -106,7 +106,7 @@ def sgd(model):
 
 def engine_for(model, optimizer=None, **config):
     config["zero_allow_untested_optimizer"] = True
-    # ZeRO-3 formats each small weight in full, a view a value, for a log line that it drops.
+    # ZeRO-3 formats each small weight in full, for a log line that it drops. That takes time.
     with torch._tensor_str.printoptions(threshold=0, edgeitems=1):
         return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 

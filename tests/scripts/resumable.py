@@ -4,6 +4,7 @@
 that. Each writes the last weights of every case to NAME-CASE.pt.
 """
 
+import contextlib
 import sys
 
 import models
@@ -11,7 +12,7 @@ import peft
 import torch
 import transformers
 from accelerate import Accelerator
-from harness import RANK, RANKS, engine_for, on_device, start_anew, whole
+from harness import RANK, RANKS, engine_for, on_device, refused, start_anew, whole
 
 NAME, GLOBAL_BATCH = sys.argv[1], 6
 SAVES = NAME == "save"
@@ -113,3 +114,11 @@ for case, (stage, train, *options) in CASES.items():
     weights = whole(train(f"saved/{case}", *options))
     if RANK == 0:
         torch.save(weights, f"{NAME}-{case}.pt")
+
+if not SAVES:  # one micro-batch a rank is another global batch
+    for overrides in [], [way_out := "allow_new_global_batch=true"]:
+        start_anew({"deepspeed": {"zero_optimization": {"stage": 1}}}, *overrides)
+        engine = engine_for(*build(lora=False))
+        with contextlib.nullcontext() if overrides else refused("global batch of 6", way_out):
+            engine.load_checkpoint("saved/engine-1")
+    assert engine.global_steps == 2

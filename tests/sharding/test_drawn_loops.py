@@ -20,6 +20,8 @@ SEEDS = sorted({*range(int(os.getenv("DRAWS", 40))), 135, 177})
 def test_drawn_loops(seed, monkeypatch):
     monkeypatch.setattr(ours("tuning.head"), "SMALLEST_VOCABULARY", 0)
     draw = drawn.draw(seed)
+    if not draw.cpu_collectives:
+        monkeypatch.setattr(ours("sharding.gloo"), "suits", lambda *_: False)
     assert error_of(draw) < 1e-4, draw
 
 
@@ -59,7 +61,7 @@ def error_of(draw):
         loss=drawn.loss_of(draw, RANKS),
         # A budget is spent only after the steps that are measured.
         steps=6 if draw.budget else 3,
-        optimizer=lambda model: drawn.OPTIMIZERS[draw.optimizer](drawn.Trained(model))[0],
+        optimizer=drawn.optimizer_for(draw),
         before_step=drawn.before_the_step(draw),
         between=write,
         gradient_clipping=0.3 * (draw.clipping == "config"),

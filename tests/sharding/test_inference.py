@@ -24,7 +24,7 @@ pytestmark = pytest.mark.ranks(BUDGET)
 def gathered(monkeypatch):
     """The elements of each gather, and of each lone fetch as a negative number."""
     counts, note = [], ours("sharding.check").note_gather
-    fetch = ours("weights.exchange").Exchange.fetch
+    fetch = ours("tensors.shard_server").Exchange.fetch
 
     def gather(weights):
         counts.append(sum(w.ds_numel for w in weights if w.ds_status.name == "NOT_AVAILABLE"))
@@ -35,7 +35,7 @@ def gathered(monkeypatch):
         return fetch(hub, weights)
 
     monkeypatch.setattr(ours("sharding.check"), "note_gather", gather)
-    monkeypatch.setattr(ours("weights.exchange").Exchange, "fetch", fetch_alone)
+    monkeypatch.setattr(ours("tensors.shard_server").Exchange, "fetch", fetch_alone)
     return counts
 
 
@@ -60,9 +60,9 @@ def with_twin(model):
 
 def set_memory(monkeypatch, free, in_use=lambda: 0):
     """A meter that counts the gathered weights as a device would, and a need of one byte."""
-    keeper = ours("integration.steps").memory().keeper
-    meter, module = keeper.room.meter, ours("tuning.budget.room")
-    monkeypatch.setattr(meter, "in_use", lambda: keeper.held_bytes() + in_use())
+    planner = ours("step.step").memory().inference_planner
+    meter, module = planner.room.meter, ours("tuning.budget.free_memory")
+    monkeypatch.setattr(meter, "in_use", lambda: planner.held_bytes() + in_use())
     monkeypatch.setattr(meter, "peak", lambda: meter.in_use() + 1)
     monkeypatch.setattr(module, "limit_of", lambda *_: free)
 
@@ -141,13 +141,13 @@ def test_with_room_for_half_it_moves_half(monkeypatch, gathered):
 def test_weights_make_way_for_a_growing_cache(monkeypatch):
     engine, plain = with_twin(models.llama(10))
     limit, seen = 4 * size(engine) * 1.5, []
-    keeper = ours("integration.steps").memory().keeper
+    planner = ours("step.step").memory().inference_planner
 
     def cache():
         return len(seen) * limit / 45 if RANK else 0
 
     def note(ids, scores):
-        seen.append(keeper.held_bytes())
+        seen.append(planner.held_bytes())
         assert seen[-1] + cache() <= limit
         return scores
 
@@ -160,7 +160,7 @@ def test_weights_make_way_for_a_growing_cache(monkeypatch):
 def test_gaps_in_the_allocator_do_not_add_up_over_the_tokens(monkeypatch):
     engine, plain = with_twin(models.llama(8))
     limit, gaps, seen = 4 * size(engine) * 0.6, [], []
-    meter = ours("integration.steps").memory().keeper.room.meter
+    meter = ours("step.step").memory().inference_planner.room.meter
 
     def note(ids, scores):
         gaps.append(limit / 50)
@@ -178,7 +178,7 @@ def test_gaps_in_the_allocator_do_not_add_up_over_the_tokens(monkeypatch):
 def test_memory_that_each_token_reuses_is_not_given_back(monkeypatch):
     engine, plain = with_twin(models.llama(8))
     limit, cache, shrinks = 4 * size(engine), [], []
-    room = ours("integration.steps").memory().keeper.room
+    room = ours("step.step").memory().inference_planner.room
 
     def note(ids, scores):
         cache[:] = [0.4 * limit]

@@ -38,7 +38,7 @@ def test_a_rank_that_is_past_a_collective_does_not_overtake_a_lone_write(monkeyp
     model = Net(layers=2)
     engine = engine_for(model, sgd(model))
     train(engine, vectors(0), steps=1)
-    shards, x = ours("weights.shards"), on_device(vectors(0))
+    shards, x = ours("tensors.shard_writes"), on_device(vectors(0))
     write = shards.write
     monkeypatch.setattr(shards, "write", lambda *args: time.sleep(2 * RANK) or write(*args))
     zero = torch.zeros(1, device=DEVICE)

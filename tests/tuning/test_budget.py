@@ -28,13 +28,13 @@ def llama(layers=3, reentrant=False, **options):
     return checkpointed(models.llama(layers, **options), reentrant)
 
 
-def spender(engine):
-    return ours("integration.steps").step_of(engine).budget
+def training(engine):
+    return ours("step.step").step_of(engine).budget
 
 
 def limit_room(monkeypatch):
     """Takes the place of the measured memory: `room.bytes` are spare on this rank."""
-    module = ours("tuning.budget.spender")
+    module = ours("tuning.budget.training_planner")
     choose = module.choose
 
     def limited(_, prices, order):
@@ -134,7 +134,7 @@ def test_ranks_whose_room_and_batches_differ_and_change(case, monkeypatch):
         if hasattr(model, "micro_steps"):
             room.bytes = [10**9, 30_000, 10**9, 55_000, 0][(model.micro_steps + RANK * 5) % 5]
             room.bytes += RANK * 10_000
-            seen.add(spender(model).purchase)
+            seen.add(training(model).allocation)
         return default_loss(model, batch)
 
     batch = lambda seed: tokens(seed, 6 + seed % RANKS)  # noqa: E731
@@ -216,7 +216,7 @@ def test_the_same_weights_as_without_a_budget(script):
 
 
 def holds(engine):
-    own = spender(engine)
+    own = training(engine)
     return own.weights.held_bytes() + own.gradients.held_bytes()
 
 
@@ -299,7 +299,7 @@ def test_a_batch_that_grows_tenfold_is_measured_before_anything_is_spent(monkeyp
     """The meter is a stand-in, whose peak follows the batch: 10 MiB for each token of a sample."""
     model, length = llama(), 6
     engine = engine_for(model, sgd(model), gradient_accumulation_steps=3)
-    own = spender(engine)
+    own = training(engine)
     figures = {"in_use": 100, "footprint": 100, "capacity": 1000}
     for name, figure in figures.items():
         monkeypatch.setattr(own.meter, name, lambda figure=figure: figure * MIB)
@@ -308,9 +308,9 @@ def test_a_batch_that_grows_tenfold_is_measured_before_anything_is_spent(monkeyp
     assert holds(engine) > 0
     for length, fits in (60, True), (90, False):
         run(engine, 1, length if RANK else 6)
-        assert (holds(engine), own.purchase) == (0, (0, 0, 0))
+        assert (holds(engine), own.allocation) == (0, (0, 0, 0))
         run(engine, 2, length if RANK else 6)
-        assert any(own.purchase) == fits
+        assert any(own.allocation) == fits
 
 
 @pytest.mark.ranks(EAGER)
@@ -318,7 +318,7 @@ def test_room_is_left_for_a_gap_as_large_as_the_largest_weight(monkeypatch):
     model = llama()
     largest = max(weight.nbytes for weight in model.parameters())
     engine = engine_for(model, sgd(model), gradient_accumulation_steps=3)
-    own, module = spender(engine), ours("tuning.budget.spender")
+    own, module = training(engine), ours("tuning.budget.training_planner")
     for name, figure in {"in_use": 0, "footprint": 0, "peak": MIB, "capacity": 2**40}.items():
         monkeypatch.setattr(own.meter, name, lambda figure=figure: figure)
     monkeypatch.setattr(module, "LIMIT_SECONDS", 0)
@@ -328,7 +328,7 @@ def test_room_is_left_for_a_gap_as_large_as_the_largest_weight(monkeypatch):
     for spare, buys in (largest, False), (2 * largest + MIB, True):
         own.budget = MIB + spare
         run(engine, 1)
-        assert any(own.purchase) == buys
+        assert any(own.allocation) == buys
 
 
 @pytest.mark.ranks(EAGER)
@@ -341,7 +341,7 @@ def test_a_micro_batch_of_another_kind_is_measured_before_anything_is_spent(chan
         model.gradient_checkpointing_disable()
     for _ in range(6):
         output = engine(**on_device(tokens(RANK)))
-        spent.append(any(spender(engine).purchase))
+        spent.append(any(training(engine).allocation))
         if change == "plain head":
             output.logits.argmax()
         engine.backward(output.loss)

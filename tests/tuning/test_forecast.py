@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import launcher
 from launcher.runtime import cgroups, host_memory
+from launcher.tuning.budget.allocation import Prices, best_first, choose
 from launcher.tuning.budget.forecast import growth, sizes_of
-from launcher.tuning.budget.purchase import Prices, best_first, choose
 from tests.support import ROOT
 
 PRICES = st.lists(st.integers(1, 100), max_size=6)
@@ -20,10 +20,10 @@ PRICES = st.lists(st.integers(1, 100), max_size=6)
 @given(st.integers(-50, 900), PRICES, PRICES, PRICES, st.permutations(Prices._fields))
 def test_a_purchase_fits_and_leaves_too_little_for_more(room, weights, gradients, kept, order):
     prices = Prices(weights, gradients, kept)
-    purchase = choose(room, prices, order)
-    left = room - sum(prices.of(purchase))
-    assert left >= 0 or not any(purchase)
-    assert all(kind[n] > left for kind, n in zip(prices, purchase, strict=True) if kind[n:])
+    allocation = choose(room, prices, order)
+    left = room - sum(prices.of(allocation))
+    assert left >= 0 or not any(allocation)
+    assert all(kind[n] > left for kind, n in zip(prices, allocation, strict=True) if kind[n:])
 
 
 def test_a_slow_link_puts_transfers_first():

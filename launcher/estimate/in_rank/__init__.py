@@ -15,8 +15,8 @@ from typing import Any
 
 import wrapt
 
-from ...integration import session
 from ...runs.records import ESTIMATE_VARIABLE
+from ...step import job
 from ..observation import Request
 from . import alone, flags, harmless, hub
 from .overlay import Overlay
@@ -36,7 +36,7 @@ def begin() -> None:
         from .observer import Observer
 
         observer = Observer(request, sys.modules["_mylaunch_standin"], declared)
-        session.current().watcher = observer
+        job.current().watcher = observer
         harmless.save_without_values(overlay, observer.saves)
         trainer.install(observer)
         generation.install(observer)

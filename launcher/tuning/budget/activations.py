@@ -66,17 +66,17 @@ class Activations:
         if block not in self.blocks and block not in self.changing:
             self.blocks = [b for b in reversed(self.kinds) if b is block or b in self.blocks]
 
-    def prices(self, sizes: Sizes, frugal: Measurement) -> list[float]:
-        """A recompute holds a block's activations too, so a frugal peak is a bound for them.
+    def prices(self, sizes: Sizes, measured: Measurement) -> list[float]:
+        """A recompute holds a block's activations too, so the measured peak is a bound for them.
 
         That may be far too high, so one block of each kind is offered at a generous estimate.
         """
-        scale, prices = max(growth(sizes, frugal.sizes), 1), []
+        scale, prices = max(growth(sizes, measured.sizes), 1), []
         counted = {kind: n * _scale(sizes, then) for kind, (n, then) in self.counted.items()}
         estimated = set()
         for block in self.blocks:
-            kind, (above, estimate) = self.kinds[block], frugal.of_block.get(block, UNSEEN)
-            bound = min(above, math.inf if kind in estimated else estimate, frugal.transient)
+            kind, (above, estimate) = self.kinds[block], measured.of_block.get(block, UNSEEN)
+            bound = min(above, math.inf if kind in estimated else estimate, measured.transient)
             prices.append(min(counted.get(kind, math.inf), max(bound, 1) * scale))
             estimated.add(kind)
         return prices

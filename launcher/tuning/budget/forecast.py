@@ -1,4 +1,4 @@
-"""The memory that a micro-batch will need, from frugal ones that were measured."""
+"""The memory that a micro-batch will need, from those that were measured."""
 
 import math
 from collections.abc import Hashable, Mapping

@@ -12,7 +12,7 @@ from .. import allocator
 
 # Of what the device or the node could give. The rest is for libraries and for other processes.
 SAFE_SHARE = 0.9
-# Of the limit, and of what is bought: both allocators lose some memory between their blocks.
+# Of the limit, and of the spare memory in use: both allocators lose some between their blocks.
 MARGIN, OVERHEAD = 0.02, 0.1
 # How long a limit holds before the device or the node is asked again.
 LIMIT_SECONDS = 1

@@ -6,7 +6,7 @@ FIRST_PATIENCE, MOST_PATIENCE = 4, 512
 class Overrun:
     def __init__(self) -> None:
         self.bytes = 0
-        # The steps with room to spare before some is bought again. It doubles with each overrun,
+        # The steps with room to spare before some is used again. It doubles with each overrun,
         # so a need that returns now and then is not met unprepared each time.
         self._patience, self._calm_steps = FIRST_PATIENCE // 2, 0
 

@@ -41,7 +41,7 @@ class Weights:
         self._most_live = getattr(self.coordinator, MOST_LIVE)
         self.count = 0
         largest: Unit = max(self.units, key=size, default=[])
-        # Beside the kept weights, a job needs no more than a frugal one has gathered at its peak.
+        # Beside the kept weights, a job needs no more than it gathers without a budget.
         ahead = config.prefetch_bucket_size + BLOCKS_AHEAD * elements(largest)
         self._others_live = min(self._most_live, config.max_reuse_distance // 2 + ahead)
         on_gpu = engine.device.type == "cuda"

@@ -1,0 +1,124 @@
+"""An engine's saves and loads, with each feature's part in its order.
+
+Each method is wrapped here, and only here:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/engine.py
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints import atomic, frozen, resharding, saving
+from ..runtime.seams import bind, wraps
+from ..runtime.zero import ENGINE, outside_inference_mode
+from ..sharding import check, streams
+from ..sharding.layout import WITH_A_PLAIN_LAYOUT, layout_of
+from . import job
+from .optimizers import files
+from .optimizers.runs import placed
+from .step import Step, memory, step_of
+
+
+@wraps(ENGINE, "DeepSpeedEngine.save_checkpoint", "save_dir", "tag", "save_latest")
+@outside_inference_mode()
+def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, engine, *args, **kwargs).arguments
+
+    @functools.wraps(original)
+    def with_our_files(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(engine, *args, **kwargs)
+        if update := step_of(engine).optimizers:
+            place = bind(original, engine, *args, **kwargs).arguments
+            tag = f"global_step{engine.global_steps}" if place.get("tag") is None else place["tag"]
+            files.save(update, _names(engine), Path(place["save_dir"], str(tag)))
+        return result
+
+    # Before any collective, which would hang if a rank were missing.
+    saving.require_all_ranks(engine)
+    with saving.engine_checkpoint.entered():
+        if frozen.is_sharded_and_frozen(engine):
+            folder = _frozen_folder(given["save_dir"], given.get("tag"))
+            frozen.save(engine, folder, given.get("client_state") or {})
+            return True
+        step = step_of(engine)
+        step.before_a_save()
+        check.settle()
+        memory().give_back()
+        return atomic.under_another_name_first(with_our_files, engine, *args, **kwargs)
+
+
+@wraps(ENGINE, "DeepSpeedEngine.load_checkpoint", "load_dir", "tag")
+@outside_inference_mode()
+def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, engine, *args, **kwargs).arguments
+    if frozen.is_sharded_and_frozen(engine):
+        folder = _frozen_folder(given["load_dir"], given.get("tag"))
+        if frozen.is_in(folder):
+            client_state = frozen.load(engine, folder)
+            streams.follow_the_current(engine.optimizer)
+            return str(folder), client_state
+    step = step_of(engine)
+    step.script_goes_on()
+    memory().give_back()
+    update, names = step.optimizers, _names(engine)
+    with_state = given.get("load_optimizer_states", True) and not given.get("load_module_only")
+
+    if update and with_state:
+        update.take_in_state()
+
+    other = resharding.folder_to_reshard(engine, given, with_state=with_state)
+    if other is None:
+        path, client_state = original(engine, *args, **kwargs)
+    else:
+        call = bind(original, engine, *args, **kwargs)
+        call.arguments["tag"] = other.name
+        by_engine = functools.partial(original, *call.args, **call.kwargs)
+        path, client_state = _reshard(step, other, by_engine, with_state=with_state)
+    if update and path and with_state:
+        files.load(update, names, Path(path).parent, is_resharded=other is not None)
+        for member in update.members:
+            member.mode = None
+    streams.follow_the_current(engine.optimizer)
+    return path, client_state
+
+
+@wraps(ENGINE, "DeepSpeedEngine._zero3_consolidated_16bit_state_dict", "exclude_frozen_parameters")
+@outside_inference_mode()
+def whole_state_dict(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_all_ranks() -> Any:
+        memory().give_back()
+        return original(engine, *args, **kwargs)
+
+    given = bind(original, engine, *args, **kwargs).arguments
+    if timing := step_of(engine).timing:
+        timing.require_a_step("saves")
+    return saving.gather(engine, on_all_ranks, bool(given.get("exclude_frozen_parameters")))
+
+
+def _reshard(step: Step, folder: Path, by_engine: Callable[[], Any], *, with_state: bool) -> Any:
+    checkpoint = resharding.Resharding(step.engine, folder)
+    layout = step.optimizers.layout if step.optimizers else None
+    if layout is None and step.fallback_reason in WITH_A_PLAIN_LAYOUT:
+        layout = layout_of(step.engine)
+    if layout is None:
+        raise checkpoint.refusal(
+            f"{step.fallback_reason} only DeepSpeed knows where its state lies"
+        )
+    if with_state and not job.current().config.allow_new_global_batch:
+        checkpoint.require_the_same_batch()
+    place = functools.partial(placed, optimizer=layout.optimizer.optimizer)
+
+    def load_shards() -> None:
+        checkpoint.fill(layout, place if with_state else None)
+        layout.publish()
+
+    return checkpoint.load(by_engine, load_shards)
+
+
+def _names(engine: Any) -> dict[Any, str]:
+    return {weight: name for name, weight in engine.module.named_parameters()}
+
+
+def _frozen_folder(root: Any, tag: Any) -> Path:
+    return Path(root, str(tag or frozen.DEFAULT_TAG))

@@ -1,0 +1,88 @@
+"""How an optimizer is stepped. A fast path goes by exact class: a subclass may do anything."""
+
+import enum
+import inspect
+from types import MethodType
+from typing import Any
+
+import torch
+
+from ...errors import Refusal
+
+ELEMENTWISE = (
+    *("Adadelta", "Adam", "AdamW", "Adamax", "ASGD"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+)
+# These packages' kernels need a tensor's memory.
+WITH_KERNELS = ("bitsandbytes", "apex", "torchao")
+BY_LAYER = ("LAMB", "LARS", "NOVOGRAD")
+# On a function that we have put on the optimizer: the one that was there before, or None.
+REPLACED = "_mylaunch_replaced"
+
+
+class Kind(enum.Enum):
+    # It treats each element alike, so ZeRO steps it on flat shards.
+    FLAT = enum.auto()
+    # The same, but its state cannot be cut into weights.
+    OPAQUE = enum.auto()
+    # It needs each weight whole, and nothing else. One rank steps each.
+    OWNED = enum.auto()
+    GENERAL = enum.auto()
+
+
+class Member:
+    """One of the script's optimizers for a model."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, own = optimizer, vars(optimizer)
+        for name in [name for name, value in own.items() if hasattr(value, REPLACED)]:
+            if earlier := getattr(own.pop(name), REPLACED):  # it has served an earlier engine
+                own[name] = earlier
+        # A scheduler's wrapper only notes the call.
+        is_replaced = "step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")
+        self.kind = Kind.GENERAL if is_replaced else _kind_of(optimizer)
+        self.has_hooks = not is_replaced and getattr(type(optimizer).step, "hooked", False)
+        self.step = step_without_hooks(optimizer) if self.has_hooks else optimizer.step
+        # What the script has passed to its latest `step`.
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+        self.groups = [[w for w in g["params"] if w.requires_grad] for g in optimizer.param_groups]
+        self.weights = [weight for group in self.groups for weight in group]
+        # The last of `train` and `eval` that was called on it.
+        self.mode: str | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self.optimizer).__name__
+
+    def refuse_a_closure(self) -> None:
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise needs_a_closure(self.name)
+
+
+def needs_a_closure(name: str) -> Refusal:
+    return Refusal(
+        f"{name} runs the model again inside its step, which DeepSpeed cannot do. Use an "
+        "optimizer that needs no closure, or make both passes in the loop."
+    )
+
+
+def step_without_hooks(optimizer: Any) -> Any:
+    step = type(optimizer).step
+    return MethodType(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
+
+
+def _kind_of(optimizer: Any) -> Kind:
+    from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
+
+    kind = type(optimizer)
+    package, name = kind.__module__.partition(".")[0], kind.__name__
+    if package == "deepspeed":
+        return Kind.FLAT if is_zero_supported_optimizer(optimizer) else Kind.OPAQUE
+    if kind is getattr(torch.optim, name, None) and name in ELEMENTWISE:
+        return Kind.FLAT
+    if package in ("torch", "transformers") and name in ("Muon", "Adafactor"):
+        return Kind.OWNED
+    if package in WITH_KERNELS and not any(word in name.upper() for word in BY_LAYER):
+        return Kind.OPAQUE
+    return Kind.OWNED if package == "bitsandbytes" else Kind.GENERAL
