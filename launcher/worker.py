@@ -29,9 +29,9 @@ def _activate(job: Job, *, supervised: bool) -> None:
 
         in_rank.begin()
     elif TRIAL_VARIABLE in os.environ:
-        from .estimate.in_rank import harmless
+        from .estimate import in_rank
 
-        harmless.keep_to_this_machine(tempfile.gettempdir())
+        in_rank.keep_to_this_machine(tempfile.gettempdir())
     activate(job.plan, supervised=supervised)
 
 

@@ -24,7 +24,7 @@ def environment(**extra):
     return {name: str(value) for name, value in (kept | ours).items() if value is not None}
 
 
-def mylaunch(*arguments, cwd, env=None, timeout=400):
+def mylaunch(*arguments, cwd, env=None, timeout=400, **options):
     return subprocess.run(
         [*MYLAUNCH, *map(str, arguments)],
         cwd=cwd,
@@ -33,4 +33,5 @@ def mylaunch(*arguments, cwd, env=None, timeout=400):
         capture_output=True,
         text=True,
         timeout=timeout,
+        **options,
     )

@@ -6,9 +6,11 @@ https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/engine.p
 https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer_utils.py
 """
 
+import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,13 @@ import torch
 
 from ..runs.directory import read_json
 from ..runtime import ranks
-from ..runtime.seams import bind, wraps
+from ..runtime.seams import wraps
 from . import frozen
 from .files import replacing, sync
 
 # The Trainer writes it last.
 TRAINER_STATE = "trainer_state.json"
+WHOLE = re.compile(r"\.(.+)\.whole-(\d+)")
 
 
 def writes_at_once(engine: Any) -> bool:
@@ -33,43 +36,53 @@ def is_deepspeeds(path: Path) -> bool:
     return path.name.endswith("_states.pt") or path.match(frozen.FILE.format("*", "*"))
 
 
-def under_another_name_first(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, engine, *args, **kwargs)
-    given = call.arguments
-    if not writes_at_once(engine) or not given["save_dir"]:
-        return original(engine, *args, **kwargs)
-    tag = f"global_step{engine.global_steps}" if given.get("tag") is None else str(given["tag"])
-    root, save_latest = Path(given["save_dir"]), given.get("save_latest", True)
+@contextlib.contextmanager
+def under_another_name_first(root: Path, tag: str, *, save_latest: bool) -> Iterator[str]:
+    """A collective. Yields the tag to write."""
     hidden = Path(tag).with_name(f".{Path(tag).name}.unfinished")
-    given.update(tag=str(hidden), save_latest=False)
-    leads = ranks.leads_its_node()
-    if leads:
+    _finish((root / tag).parent)
+    if leads := ranks.leads_its_node():
         shutil.rmtree(root / hidden, ignore_errors=True)
-    result = original(*call.args, **call.kwargs)
-    sync(root / hidden, f"*pp_rank_{ranks.rank()}_*" if ranks.rank() else "*")
+    torch.distributed.barrier()
+    yield str(hidden)
+    sync(root / hidden, f"*_rank_{ranks.rank()}_*" if ranks.rank() else "*")
     torch.distributed.barrier()
     if leads and _take_its_place(root / hidden, root / tag) and save_latest:
         (draft := root / f".latest.{ranks.rank()}").write_text(tag)
         draft.replace(root / "latest")
     torch.distributed.barrier()
-    return result
+
+
+def before_a_load(root: Path, tag: Any) -> None:
+    """A collective."""
+    _finish((root / str(tag or "latest")).parent)
+    torch.distributed.barrier()
+
+
+def _finish(root: Path) -> None:
+    """The saves that were whole when a kill came, and had yet to get their names."""
+    for whole in root.glob(".*.whole-*"):
+        # The rank that had claimed it. Two must not be at work on one folder.
+        if (match := WHOLE.fullmatch(whole.name)) and int(
+            match[2]
+        ) % ranks.world_size() == ranks.rank():
+            _take_its_place(whole, root / match[1])
 
 
 def _take_its_place(draft: Path, folder: Path) -> bool:
     whole = folder.with_name(f".{folder.name}.whole-{ranks.rank()}")
     previous = folder.with_name(f".{folder.name}.previous")
-    shutil.rmtree(whole, ignore_errors=True)
     try:
         draft.rename(whole)  # on a shared file system, only one node's rename succeeds
     except FileNotFoundError:
         return False
     if folder.exists():
+        for path in folder.iterdir():
+            if not (is_deepspeeds(path) or (whole / path.name).exists()):
+                path.rename(whole / path.name)  # the script has put it there
         shutil.rmtree(previous, ignore_errors=True)
         folder.rename(previous)
     whole.rename(folder)
-    for path in previous.iterdir() if previous.exists() else ():
-        if not (is_deepspeeds(path) or (folder / path.name).exists()):
-            path.rename(folder / path.name)  # the script has put it there
     shutil.rmtree(previous, ignore_errors=True)
     return True
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..runtime import host_memory, ranks
 FILE_BYTES = 4 * 10**9
 # A model's file, or one of several, or their index. The group has what they share.
 WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index\.json)?")
+INDEX, INTERIM = ".safetensors.index.json", re.compile(r"^\.new-[0-9a-f]{8}\.")
 
 
 def file_bytes() -> int:
@@ -47,21 +49,35 @@ def sync(folder: Path, pattern: str = "**/*") -> None:
 
 
 def _move_in(draft: Path, folder: Path) -> None:
-    """A reader starts at the index, so the old one goes first and the new one comes last."""
-    new = sorted(draft.iterdir(), key=lambda path: ".index." in path.name)
+    """After each of these renames a reader finds one whole model. It starts at the index."""
+    new = sorted(draft.iterdir(), key=lambda path: path.name.endswith(INDEX))
     models = {match[1] for path in new if (match := WEIGHTS.fullmatch(path.name))}
-    old = [p for p in folder.iterdir() if (m := WEIGHTS.fullmatch(p.name)) and m[1] in models]
-    (previous := draft / "previous").mkdir()
-    # One file that follows one file replaces it in a single step.
-    is_single = len(old) == 1 and (draft / old[0].name).exists()
-    for path in [] if is_single else sorted(old, key=lambda path: ".index." not in path.name):
-        with contextlib.suppress(FileNotFoundError):  # another rank is saving the same model
-            path.rename(previous / path.name)
+    for index in new:
+        if index.name.endswith(INDEX) and (folder / index.name).exists():
+            _index_under_other_names(index, folder)
     for path in new:
         if path.is_dir():
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
         else:
             path.replace(folder / path.name)
+    for name in {path.name for path in folder.iterdir()} - {path.name for path in new}:
+        if (match := WEIGHTS.fullmatch(INTERIM.sub("", name))) and match[1] in models:
+            (folder / name).unlink(missing_ok=True)  # another rank may be saving the same model
+
+
+def _index_under_other_names(index: Path, folder: Path) -> None:
+    """The new files will replace the old ones one at a time, so no index may name either."""
+    content, prefix = json.loads(index.read_bytes()), f".new-{secrets.token_hex(4)}."
+    files = content["weight_map"]
+    try:
+        for name in set(files.values()):
+            os.link(index.with_name(name), folder / f"{prefix}{name}")
+    except OSError:  # this file system has no hard links, and no model is better than a mixed one
+        (folder / index.name).unlink(missing_ok=True)
+        return
+    content["weight_map"] = {weight: f"{prefix}{name}" for weight, name in files.items()}
+    (interim := index.with_name(prefix)).write_text(json.dumps(content))
+    interim.replace(folder / index.name)
 
 
 def write_safetensors(

@@ -28,11 +28,9 @@ def save(engine: Any, folder: Path, client_state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # A shard may be a view, and torch would write all of the buffer that it lies in.
     tensors = {name: t.to("cpu", copy=True) for name, t in _own_tensors(engine).items()}
-    draft = _own_file(folder).with_suffix(".partial")
-    torch.save({"format": FORMAT, "tensors": tensors, "client_state": client_state}, draft)
-    torch.distributed.barrier()  # so that the folder has either all new files or all old ones
-    draft.replace(_own_file(folder))
-    torch.distributed.barrier()
+    torch.save(
+        {"format": FORMAT, "tensors": tensors, "client_state": client_state}, _own_file(folder)
+    )
 
 
 def load(engine: Any, folder: Path) -> dict[str, Any]:

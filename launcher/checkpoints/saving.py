@@ -19,6 +19,7 @@ from ..runtime.zero import ENGINE
 from ..tensors import collective_gather, shard_server
 from ..tensors.collective_gather import PATIENCE_SECONDS
 from ..tensors.rank_rendezvous import all_come
+from .atomic import TRAINER_STATE
 from .whole import is_streamable, save_rescue_copy, with_whole_weights
 
 KEY = "stage3_gather_16bit_weights_on_model_save"
@@ -32,6 +33,11 @@ engine_checkpoint = Scope()
 @wraps("transformers.trainer", "Trainer._save_checkpoint")
 def checkpoint(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's periodic checkpoints hold the shards, so they can honour the setting."""
+    trial = kwargs.get("trial", args[1] if args[1:] else None)
+    folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+    if trainer.args.should_save:  # an earlier run's would mark a mix of both as whole
+        (folder / TRAINER_STATE).unlink(missing_ok=True)
+    trainer.accelerator.wait_for_everyone()
     with (
         contextlib.nullcontext() if trainer.args.save_only_model else _trainer_checkpoint.entered()
     ):

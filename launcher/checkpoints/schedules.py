@@ -17,9 +17,8 @@ PACE = "_mylaunch_pace"
 
 
 @wraps("accelerate.accelerator", "Accelerator.load_state", "input_dir")
-def load_state(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    state_folder.before_a_load(accelerator, args[0] if args else kwargs.get("input_dir"))
-    result = original(accelerator, *args, **kwargs)
+def load_state(original: Any, accelerator: Any, input_dir: Any = None, *a: Any, **k: Any) -> Any:
+    result = original(accelerator, state_folder.to_load(accelerator, input_dir), *a, **k)
     counts = [vars(model).pop(SAVED_ON) for model in accelerator._models if SAVED_ON in vars(model)]
     if counts:
         # It counts micro-batches, of which a step may now have another number.

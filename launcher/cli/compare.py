@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -89,16 +88,13 @@ def _run_isolated(job: "Job", folder: Path) -> int:
     from ..cluster.node import entry_point, run_here
     from ..config.compile_cache import folder_for
 
-    kept = [folder, folder_for(job.plan), isolation.hub_cache()]
+    kept = [folder, folder_for(job.plan), isolation.hugging_face_caches()[isolation.HUB]]
     for path in kept:
         with contextlib.suppress(OSError):
             path.mkdir(parents=True, exist_ok=True)
 
     def run() -> int:
         isolation.enter(Path(scratch), list(filter(Path.is_dir, kept)))
-        if isolation.READ_ONLY_VARIABLE in os.environ:
-            os.environ.update(TMPDIR=scratch, HF_DATASETS_CACHE=f"{scratch}/datasets")
-            tempfile.tempdir = None
         return run_here(job, Layout.of(job))
 
     prefix = "mylaunch-compare-"

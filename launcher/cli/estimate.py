@@ -66,7 +66,9 @@ def estimate(
     trial.prepare()
     with trial.started(job, target) as run:
         verdict = Verdict(run.result("estimate"), target)
-    if not as_json:
+    if as_json:
+        console.say(verdict.headline)
+    else:
         print(screen.as_text(verdict), flush=True)
     suggestions = []
     if suggest and (verdict.fits == "no" or not getattr(args, "estimate", False)):

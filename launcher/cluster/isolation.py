@@ -10,19 +10,21 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
 import signal
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal
 
 FLAG = "--unprotected"
-# Set in a process whose writes fail, and are not merely undone.
-READ_ONLY_VARIABLE = "MYLAUNCH_READ_ONLY"
+# Set in a process that has no overlays: the folders that it may write in.
+WRITABLE_VARIABLE = "MYLAUNCH_WRITABLE"
+SMALL_BYTES, HUB = 4096, "HF_HUB_CACHE"
 NOT_FILES = tuple(map(Path, ("/proc", "/sys", "/dev")))
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -39,7 +41,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def require(*, unprotected: bool) -> None:
     def attempt() -> int:
-        return int(not enter(Path(scratch), []))
+        return int(
+            not enter(Path(scratch), list(filter(Path.is_dir, hugging_face_caches().values())))
+        )
 
     with tempfile.TemporaryDirectory(prefix="mylaunch-isolation-") as scratch:
         if not unprotected and in_a_child(attempt):
@@ -70,18 +74,36 @@ def in_a_child(work: Callable[[], int]) -> int:
             continue
 
 
-def enter(scratch: Path, kept: list[Path], *, without_overlays: Sequence[Path] = ()) -> bool:
+def enter(scratch: Path, kept: list[Path]) -> bool:
     """From now on only `scratch` and `kept` can change. False if the machine offers no way."""
-    kept = [path.resolve() for path in (scratch, *kept, *_op_builds())]
+    named = [path.absolute() for path in (scratch, *kept, *_op_builds())]
+    kept = [path.resolve() for path in named]
     with contextlib.suppress(OSError):
         _unshare()
         _overlay_all(scratch / "overlays", kept)
         return True
+    os.environ[WRITABLE_VARIABLE] = os.pathsep.join(map(str, {*named, *kept}))
+    _give_it_caches_of_its_own(scratch, kept)
     with contextlib.suppress(OSError):
-        _forbid_writes([*kept, *without_overlays])
-        os.environ[READ_ONLY_VARIABLE] = "1"
+        _forbid_writes(kept)
         return True
     return False
+
+
+def _give_it_caches_of_its_own(scratch: Path, kept: list[Path]) -> None:
+    """Native code reads these caches' files by path, so they cannot be redirected one by one."""
+
+    def link(source: str, target: str) -> None:
+        is_small = os.path.getsize(source) < SMALL_BYTES  # such as a branch's commit, or a lock
+        (shutil.copyfile if is_small else os.symlink)(source, target)
+
+    for variable, folder in hugging_face_caches().items():
+        if folder.resolve() not in kept:
+            os.environ[variable] = str(own := scratch / variable)
+            with contextlib.suppress(OSError):  # it is missing, or a part of it is another's
+                shutil.copytree(folder.absolute(), own, symlinks=True, copy_function=link)
+    (scratch / "tmp").mkdir(exist_ok=True)
+    os.environ["TMPDIR"], tempfile.tempdir = str(scratch / "tmp"), None
 
 
 def _op_builds() -> list[Path]:
@@ -209,7 +231,10 @@ def _forbid_writes(kept: list[Path]) -> None:
     os.close(rules)
 
 
-def hub_cache() -> Path:
+def hugging_face_caches() -> dict[str, Path]:
+    """By the variable that moves each."""
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE)
+    others = {"HF_DATASETS_CACHE": "datasets", "HF_MODULES_CACHE": "modules"}
+    found = {name: os.getenv(name) or f"{constants.HF_HOME}/{own}" for name, own in others.items()}
+    return {name: Path(path) for name, path in (found | {HUB: constants.HF_HUB_CACHE}).items()}

@@ -8,6 +8,10 @@ from ..config.schema import size_in_bytes
 from ..errors import Refusal
 
 GIB = 2**30
+# GB/s. Cards in slots have NVLink at most in pairs.
+PCIE = 20
+# What nvidia-smi counts, and CUDA cannot have.
+DRIVER_GIB = 0.5
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Card:
     half_teraflops: float
     fp32_teraflops: float
     # The bus bandwidth of a collective within a node, over NVLink or PCIe, in GB/s.
-    link: float = 20
+    link: float = PCIE
     has_bf16: bool = True
 
     @property
@@ -60,8 +64,14 @@ def by_name(text: str) -> Card | None:
         card = family[max(exact, key=len)]
         # A slice of a card, such as a100_3g.20gb, has less.
         is_whole = all(abs(int(size) - card.gib) < 4 for size in sizes)
-        return card if is_whole and not re.search(r"\dg\.\d", text) else None
-    return min(family.values(), key=lambda card: card.gib) if family and not sizes else None
+        found = card if is_whole and not re.search(r"\dg\.\d", text) else None
+    else:
+        found = min(family.values(), key=lambda card: card.gib) if family and not sizes else None
+    return (
+        replace(found, link=min(found.link, PCIE))
+        if found and {"pcie", "nvl"} & {*words}
+        else found
+    )
 
 
 def named(text: str) -> Card:
@@ -86,6 +96,15 @@ def of_this_machine() -> list[Card]:
     try:
         lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
         rows = (line.rpartition(",") for line in lines.splitlines())
-        return [by_name(name) or of_size(int(mib) / 1024) for name, _, mib in rows]
+        return [_as_reported(name, int(mib) / 1024) for name, _, mib in rows]
     except (OSError, ValueError, subprocess.SubprocessError):
         return []
+
+
+def _as_reported(name: str, gib: float) -> Card:
+    """The name gives the speed. A laptop's card, or a cut-down one, has less memory."""
+    if (card := by_name(name)) is None:
+        return replace(of_size(gib), link=PCIE)
+    if card.gib <= gib < card.gib + 4:
+        return card
+    return replace(card, name=name.removeprefix("NVIDIA "), gib=gib - DRIVER_GIB)

@@ -3,6 +3,8 @@
 What each leaves of the peak is only guessed here, to spare trials that have no hope.
 """
 
+import math
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -19,6 +21,8 @@ CHECKPOINTING = ("--gradient.checkpointing", r"--(\w+.)?(grad\w*|activation).(ch
 MICRO_BATCH = ("--per.device.train.batch.size", "--micro.batch(.size)?", "--(train.)?batch.size")
 ACCUMULATION = ("--grad(ient)?.accum(ulation)?(.steps)?", "--accum(ulation|ulate)?(.steps)?")
 SHARDED, PER_SAMPLE = ("weights", "gradients", "optimizer"), ("activations", "logits")
+# torch reads the first of these that is set.
+ALLOCATOR_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 TIMES_THE_NODES = 2, 3, 4, 6, 8, 12, 16
 
 
@@ -32,18 +36,26 @@ class Change:
     turns_checkpointing_on: bool = False
     # By part: the share of it that may be left.
     leaves: dict[str, float] = field(default_factory=dict, compare=False)
-    keeps_the_batch: bool = True
+    # What it multiplies the global batch by. None if it has nothing to do with that.
+    batch_factor: int | None = None
 
     def __add__(self, other: "Change") -> "Change":
         parts = self.leaves | other.leaves
+        factors = [factor for factor in (self.batch_factor, other.batch_factor) if factor]
         return Change(
             self.what + other.what,
             self.options + other.options,
             self.arguments + other.arguments,
             self.turns_checkpointing_on or other.turns_checkpointing_on,
             {part: self.leaves.get(part, 1) * other.leaves.get(part, 1) for part in parts},
-            self.keeps_the_batch and other.keeps_the_batch,
+            math.prod(factors) if factors else None,
         )
+
+    @property
+    def title(self) -> str:
+        times = self.batch_factor
+        batch = "the same global batch" if times == 1 else f"{times} times the global batch"
+        return " and ".join(self.what) + (f", with {batch}" if times else "")
 
     @property
     def words(self) -> str:
@@ -78,10 +90,12 @@ def candidates(job: Job, verdict: Verdict) -> Iterator[Change]:
     if not verdict.is_short_of_gpu:
         yield from first(stage, nodes)
         return
-    cheap = checkpointing + stage
+    segments = _expandable_segments(job, verdict)
+    cheap = segments + checkpointing + stage
     least = cheap + (smaller[-1] if smaller else Change())
     both = offload + _offload(seen, "param") if offload.what else Change()
     groups = [
+        first(Change(), [segments]),
         *(first(Change(), levers) for levers in ([checkpointing], smaller, [stage], [offload])),
         first(Change(), nodes),
         first(checkpointing, smaller),
@@ -105,6 +119,20 @@ def lower_stage(verdict: Verdict) -> Change | None:
 
 def _flag(seen: Observation, patterns: tuple[str, ...]) -> str | None:
     return next((flag for p in patterns for flag in seen.flags if re.fullmatch(p, flag)), None)
+
+
+def _expandable_segments(job: Job, verdict: Verdict) -> Change:
+    """Where the gaps between the allocator's blocks are worth a trial."""
+    if (
+        verdict.seen.expands_segments
+        or verdict.parts["allocator"] < 0.02 * verdict.target.card.bytes
+    ):
+        return Change()
+    variables = {**os.environ, **job.plan.config.launch.env}
+    name = next(filter(variables.get, ALLOCATOR_VARIABLES), ALLOCATOR_VARIABLES[0])
+    others = [o for o in variables.get(name, "").split(",") if o and "expandable_segments" not in o]
+    value = ",".join([*others, "expandable_segments:True"])
+    return Change(("expandable segments",), ("--set", f"launch.env.{name}={value}"))
 
 
 def _checkpointing(seen: Observation) -> Change:
@@ -137,8 +165,9 @@ def _micro_batches(job: Job, verdict: Verdict) -> list[Change]:
     rows = seen.batch[0] if seen.batch else 1
     return [
         Change(
-            (f"a micro-batch of {rows // by}, with the same global batch",),
+            (f"a micro-batch of {rows // by}",),
             leaves=dict.fromkeys(PER_SAMPLE, 1 / by),
+            batch_factor=1,
         )
         + _batch(job, seen, rows // by, seen.accumulation * by)
         for by in range(2, rows + 1)
@@ -170,14 +199,15 @@ def _more_nodes(job: Job, verdict: Verdict, *, may_keep_the_batch: bool = True) 
     for times in TIMES_THE_NODES:
         nodes = target.nodes * times
         keeps = may_keep_the_batch and bool(seen.batch) and seen.accumulation % times == 0
-        batch = "the same global batch" if keeps else f"{times} times the global batch"
         options = ["--nnodes", str(nodes)]
         if explicit(settings, ("launch", "num_processes")):
             options += ["--num_processes", str(target.ranks * times)]
         if not keeps and (total := explicit(settings, ("deepspeed", "train_batch_size"))):
             options += ["--set", f"deepspeed.train_batch_size={total * times}"]
         leaves = dict.fromkeys(SHARDED, 1 / times)
-        change = Change((f"{nodes} nodes, with {batch}",), tuple(options), (), False, leaves, keeps)
+        change = Change(
+            (f"{nodes} nodes",), tuple(options), (), False, leaves, 1 if keeps else times
+        )
         if keeps:
             change += _batch(job, seen, seen.batch[0], seen.accumulation // times)
         changes.append(change)

@@ -15,9 +15,5 @@ def main() -> int:
     # An isolated process cannot open the files of one that is not.
     job = Job.from_json(json.loads(Path(os.environ[JOB_VARIABLE]).read_bytes()))
     os.environ[JOB_VARIABLE] = job_file(job)
-    # Without overlays a model's small files have no other place to go.
-    hub = isolation.hub_cache()
-    isolation.enter(folder, [], without_overlays=[hub] if hub.is_dir() else [])
-    if isolation.READ_ONLY_VARIABLE in os.environ:
-        os.environ["HF_DATASETS_CACHE"] = str(folder / "datasets")
+    isolation.enter(folder, [])
     os.execv(RANK_COMMAND[0], RANK_COMMAND)

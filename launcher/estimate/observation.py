@@ -50,6 +50,8 @@ class Flag(BaseModel):
 class Failure(BaseModel):
     text: str
     place: str
+    # The script is sound, and an estimate cannot size it.
+    is_ours: bool = False
 
 
 class Observation(BaseModel):
@@ -59,6 +61,7 @@ class Observation(BaseModel):
     # How often the allocator had to empty its cache, and how often that did not help.
     retries: int = 0
     ooms: int = 0
+    expands_segments: bool = False
     process_bytes: int = 0
 
     has_engine: bool = False
@@ -87,7 +90,7 @@ class Observation(BaseModel):
     warnings: list[str] = []
     wants_inductor: bool = False
     budget_limit: int = 0
-    bought: list[Spent] = []
+    kept: list[Spent] = []
 
     assumptions: list[str] = []
     # What takes memory that is not in the figures.

@@ -37,7 +37,7 @@ class Suggestion:
             "step_seconds",
         )
         return {
-            "change": " and ".join(self.change.what),
+            "change": self.change.title,
             "words": self.change.words,
             "options": list(self.change.options),
             "script_arguments": list(self.change.arguments),
@@ -61,7 +61,9 @@ def suggest(job: Job, verdict: Verdict, retyped: Retyped) -> list[Suggestion]:
         trials += len(batch)
         for new in _tried(batch, retyped):
             is_needless = any(_makes_needless(old, new.change) for old in found)
-            if new.verdict.fits != "no" and _has_its_batch(new, verdict) and not is_needless:
+            if not _has_its_batch(new, verdict):
+                say(f"trying {new.change.title}: no use. The script keeps its own batch sizes.")
+            elif new.verdict.fits != "no" and not is_needless:
                 found.append(new)
     return found[:MOST_SUGGESTIONS]
 
@@ -70,7 +72,7 @@ def _makes_needless(found: Suggestion, other: Change) -> bool:
     """One that fits well makes needless another that does the same, and more."""
 
     def levers(change: Change) -> set[str]:
-        return {"".join(filter(str.isalpha, what.partition(",")[0])) for what in change.what}
+        return {"".join(filter(str.isalpha, what)) for what in change.what}
 
     return found.verdict.fits == "yes" and levers(found.change) <= levers(other)
 
@@ -81,14 +83,14 @@ def _has_its_batch(new: Suggestion, old: Verdict) -> bool:
     def samples(verdict: Verdict) -> int:
         return [*verdict.seen.batch, 1][0] * verdict.seen.accumulation * verdict.target.ranks
 
-    return not new.change.keeps_the_batch or samples(new.verdict) == samples(old)
+    return (new.change.batch_factor or 1) > 1 or samples(new.verdict) == samples(old)
 
 
 def _tried(batch: list[Change], retyped: Retyped) -> Iterator[Suggestion]:
     with contextlib.ExitStack() as stack:
         running = []
         for change in batch:
-            label = f"trying {' and '.join(change.what)}"
+            label = f"trying {change.title}"
             with _or_passed_over(label):
                 job, target = retyped(change)
                 begun = trial.started(
@@ -98,7 +100,9 @@ def _tried(batch: list[Change], retyped: Retyped) -> Iterator[Suggestion]:
                 say(label)
         for change, target, label, run in running:
             with _or_passed_over(label):
-                yield Suggestion(change, Verdict(run.result(label), target))
+                verdict = Verdict(run.result(label), target)
+                say(f"{label}: {verdict.headline}")
+                yield Suggestion(change, verdict)
 
 
 @contextlib.contextmanager

@@ -5,31 +5,16 @@ import textwrap
 from ..runs.records import Spent
 from ..runs.summary import PURPOSES
 from . import verdict as model
-from .cards import GIB
 from .remedies import Suggestion
 from .trial import has_triton
-from .verdict import Verdict
+from .verdict import MOMENTS, Verdict, size
 
 WIDTH = 100
-HEADLINES = {"yes": "Fits", "marginal": "Marginal", "no": "Does not fit"}
 PARTS = {
     "buffers": "buffers: gathered weights, and what is on its way",
     "allocator": "lost between the allocator's blocks",
     "cuda": "allowance for CUDA and NCCL",
 }
-MOMENTS = {
-    "loading": "while loading",
-    "forward": "in the forward",
-    "backward": "in the backward",
-    "step": "in the optimizer's step",
-    "evaluation": "in an evaluation",
-    "saving": "while saving",
-    "between": "between two steps",
-}
-
-
-def size(count: float) -> str:
-    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
 
 
 def rounded(number: float) -> str:
@@ -50,11 +35,7 @@ def span(seconds: list[float]) -> str:
 
 def as_text(verdict: Verdict) -> str:
     target, parts = verdict.target, verdict.parts
-    lines = [
-        f"{HEADLINES[verdict.fits]}: a rank needs {size(verdict.peak)} of "
-        f"{size(target.card.bytes)} {MOMENTS[verdict.moment]}, "
-        f"on {target.ranks} x {target.card.name}."
-    ]
+    lines = [verdict.headline]
     if verdict.is_short_of_host:
         lines.append(f"A node needs {size(verdict.host)} of its {size(target.host_bytes or 0)}.")
     elif verdict.fits == "marginal":
@@ -97,7 +78,7 @@ def _batch(verdict: Verdict) -> str:
     return f"{text}that {seen.samples_seen:,} of {seen.samples:,} samples give."
 
 
-def _purchase(spent: Spent) -> str:
+def _use(spent: Spent) -> str:
     purpose = PURPOSES[spent.kind].partition(",")[0]
     # A block's activations are priced at an upper bound until a job has kept them once.
     may_be_more = spent.kind == "activations" and spent.count < spent.of
@@ -109,8 +90,8 @@ def _budget(verdict: Verdict) -> str:
     seen = verdict.seen
     if not seen.budget_limit or verdict.fits == "no":
         return ""
-    buys = [_purchase(spent) for spent in seen.bought if spent.count]
-    spending = f"spends {', '.join(buys)}" if buys else "spends nothing on speed"
+    uses = [_use(spent) for spent in seen.kept if spent.count]
+    spending = f"spends {', '.join(uses)}" if uses else "spends nothing on speed"
     return f"That is the least that the job needs. Within {size(seen.budget_limit)}, it {spending}."
 
 
@@ -154,5 +135,5 @@ def suggestions_as_text(verdict: Verdict, suggestions: list[Suggestion]) -> str:
         facts = [size(new.peak) + " (marginal)" * (new.fits == "marginal")]
         facts += [f"{size(new.host)} a node"] if new.seen.offloads else []
         facts += [f"{span(new.step_seconds)} a step"]
-        lines += [f"  {' and '.join(change.what)}: {', '.join(facts)}", f"      {change.words}"]
+        lines += [f"  {change.title}: {', '.join(facts)}", f"      {change.words}"]
     return "\n".join(lines)

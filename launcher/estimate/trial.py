@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import signal
 import subprocess
@@ -67,6 +68,8 @@ class Trial:
 
     def _failure(self, seen: Observation | None, status: int) -> MylaunchError:
         lines = (self._folder / "log").read_text(errors="replace").splitlines()
+        if seen and seen.failure and seen.failure.is_ours:
+            return Refusal(f"{seen.failure.place}: {seen.failure.text}")
         if status == Refusal.exit_status and (ours := _last_message(lines)):
             return Refusal(ours)
         if seen and seen.failure:
@@ -79,9 +82,8 @@ class Trial:
 
 
 def _last_message(lines: list[str]) -> str:
-    return (
-        lines[-1].removeprefix("mylaunch: ") if lines and lines[-1].startswith("mylaunch") else ""
-    )
+    ours = itertools.takewhile(lambda line: line.startswith("mylaunch: "), reversed(lines))
+    return "\n".join(line.removeprefix("mylaunch: ") for line in reversed(list(ours)))
 
 
 def prepare() -> None:

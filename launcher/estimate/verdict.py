@@ -16,6 +16,20 @@ SHARE_OF_PEAK_FLOPS = 0.55, 0.3
 GB_BETWEEN_NODES = 200, 25
 GB_TO_THE_HOST = 50, 12
 BILLIONS_STEPPED_ON_THE_HOST = 1, 0.2
+HEADLINES = {"yes": "Fits", "marginal": "Marginal", "no": "Does not fit"}
+MOMENTS = {
+    "loading": "while loading",
+    "forward": "in the forward",
+    "backward": "in the backward",
+    "step": "in the optimizer's step",
+    "evaluation": "in an evaluation",
+    "saving": "while saving",
+    "between": "between two steps",
+}
+
+
+def size(count: float) -> str:
+    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,14 @@ class Verdict:
         return "marginal" if self.doubts else "yes"
 
     @property
+    def headline(self) -> str:
+        card = self.target.card
+        return (
+            f"{HEADLINES[self.fits]}: a rank needs {size(self.peak)} of {size(card.bytes)} "
+            f"{MOMENTS[self.moment]}, on {self.target.ranks} x {card.name}."
+        )
+
+    @property
     def sent(self) -> float:
         """By one rank in a step, if collectives go round a ring."""
         return self.seen.step_work.sent * (1 - 1 / self.target.ranks)
@@ -140,7 +162,7 @@ class Verdict:
             "job_seconds": [steps * seconds for seconds in self.step_seconds] if steps else None,
             "graphs": seen.graphs,
             "breaks": seen.breaks,
-            "budget_buys": [spent.model_dump() for spent in seen.bought],
+            "budget_buys": [spent.model_dump() for spent in seen.kept],
             "assumptions": seen.assumptions,
             "warnings": seen.warnings,
         }

@@ -15,6 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+import wrapt
+
 from ..errors import Refusal
 from . import ranks
 
@@ -138,6 +140,21 @@ def wraps(
         return function
 
     return declare
+
+
+def answers(patch: str, module: str, name: str, value: Any) -> None:
+    """Declare that `module.name` only returns `value`. `patch` is the caller's `__name__`."""
+
+    def answer(*_: Any, **__: Any) -> Any:
+        return value
+
+    answer.__module__ = patch
+    wraps(module, name)(answer)
+
+
+def apply_on_import(patch: ModuleType) -> None:
+    for seam in seams_of(patch):
+        wrapt.register_post_import_hook(seam.apply, seam.module)
 
 
 def never_compiled(function: Function) -> Function:

@@ -2,6 +2,7 @@
 
 Left alone, torch would take the math path. The fused op also counts as random, even without
 dropout, and that changes what the compiler does with a checkpoint.
+https://github.com/pytorch/pytorch/blob/v2.13.0/aten/src/ATen/native/transformers/cuda/sdp_utils.cpp
 """
 
 import math
@@ -16,6 +17,7 @@ from .node import Node
 _library = torch.library.Library("aten", "IMPL")
 # The kernel's log-sum-exp has a multiple of this many rows.
 ROWS = 32
+_is_hollow = False
 
 
 @unseen_by_dynamo
@@ -30,13 +32,19 @@ def choose(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """As torch chooses: flash, else the efficient kernel, else the math path."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
-    if query.dim() != 4 or query.dtype == torch.float64 or not query.numel() or not key.numel():
+    is_fused = query.dim() == 4 and query.dtype != torch.float64 and query.numel() and key.numel()
+    is_flash = is_fused and attn_mask is None and _suits_flash(query, key, value, is_causal)
+    if is_flash and _is_hollow:  # the stand-in can only size that kernel
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if not (is_flash or (is_fused and _suits_the_efficient_kernel(query, key, value))):
         operands = query, key, value, attn_mask, dropout_p, is_causal
         math_path = torch.ops.aten._scaled_dot_product_attention_math
         return math_path(*operands, scale=scale, enable_gqa=enable_gqa)[0]
-    if enable_gqa:
+    if enable_gqa and query.shape[1] != key.shape[1]:
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
     if attn_mask is not None:
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
@@ -44,24 +52,17 @@ def choose(
     return fused(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
 
 
-@unseen_by_dynamo
-def choose_flash(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """The flash kernel shares keys among heads as they are. The stand-in can only size it."""
-    if attn_mask is None and query.dim() == 4 and query.element_size() == 2 and query.numel():
-        flash = torch.ops.aten._scaled_dot_product_flash_attention
-        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
-    operands = query, key, value, attn_mask, dropout_p, is_causal
-    return choose(*operands, scale=scale, enable_gqa=enable_gqa)
+def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
+    has_its_shape = query.shape[-1] == value.shape[-1] <= 256
+    has_its_shape = has_its_shape and (not is_causal or query.shape[2] == key.shape[2])
+    return torch.backends.cuda.flash_sdp_enabled() and query.element_size() == 2 and has_its_shape
+
+
+def _suits_the_efficient_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """It shares no keys among heads, and reads rows of 16 bytes."""
+    is_aligned = not any(t.shape[-1] * t.element_size() % 16 for t in (query, value))
+    is_enabled = torch.backends.cuda.mem_efficient_sdp_enabled()
+    return is_enabled and is_aligned and query.shape[1] == key.shape[1]
 
 
 def _weights(query: Tensor, key: Tensor, bias: Any, causal: bool, scale: float) -> Tensor:
@@ -140,8 +141,10 @@ def backward(
 
 
 def install(node: Node) -> None:
+    global _is_hollow
+    _is_hollow = node.hollow
     for key in ("AutogradCUDA", "CUDA"):
-        _library.impl("scaled_dot_product_attention", choose_flash if node.hollow else choose, key)
+        _library.impl("scaled_dot_product_attention", choose, key)
     if node.hollow:
         return
     for name, kernel in {"attention": forward, "attention_backward": backward}.items():

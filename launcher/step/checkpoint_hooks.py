@@ -4,6 +4,7 @@ Each method is wrapped here, and only here:
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/engine.py
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -23,37 +24,41 @@ from .step import Step, memory, step_of
 @wraps(ENGINE, "DeepSpeedEngine.save_checkpoint", "save_dir", "tag", "save_latest")
 @outside_inference_mode()
 def save_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    given = bind(original, engine, *args, **kwargs).arguments
-
-    @functools.wraps(original)
-    def with_our_files(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(engine, *args, **kwargs)
-        if update := step_of(engine).optimizers:
-            place = bind(original, engine, *args, **kwargs).arguments
-            tag = f"global_step{engine.global_steps}" if place.get("tag") is None else place["tag"]
-            files.save(update, _names(engine), Path(place["save_dir"], str(tag)))
-        return result
-
+    call = bind(original, engine, *args, **kwargs)
+    given, step, is_frozen = call.arguments, step_of(engine), frozen.is_sharded_and_frozen(engine)
+    if not given["save_dir"]:
+        return original(*call.args, **call.kwargs)
     # Before any collective, which would hang if a rank were missing.
     saving.require_all_ranks(engine)
-    with saving.engine_checkpoint.entered():
-        if frozen.is_sharded_and_frozen(engine):
-            folder = _frozen_folder(given["save_dir"], given.get("tag"))
-            frozen.save(engine, folder, given.get("client_state") or {})
-            return True
-        step = step_of(engine)
+    if not is_frozen:
         step.before_a_save()
         check.settle()
         memory().give_back()
-        return atomic.under_another_name_first(with_our_files, engine, *args, **kwargs)
+    default = frozen.DEFAULT_TAG if is_frozen else f"global_step{engine.global_steps}"
+    root, tag = Path(given["save_dir"]), default if given.get("tag") is None else str(given["tag"])
+    with saving.engine_checkpoint.entered(), contextlib.ExitStack() as stack:
+        if is_frozen or atomic.writes_at_once(engine):
+            is_latest = given.get("save_latest", True) and not is_frozen
+            tag = stack.enter_context(
+                atomic.under_another_name_first(root, tag, save_latest=is_latest)
+            )
+            given.update(tag=tag, save_latest=False)
+        if is_frozen:
+            frozen.save(engine, root / tag, given.get("client_state") or {})
+            return True
+        result = original(*call.args, **call.kwargs)
+        if step.optimizers:
+            files.save(step.optimizers, _names(engine), root / tag)
+        return result
 
 
 @wraps(ENGINE, "DeepSpeedEngine.load_checkpoint", "load_dir", "tag")
 @outside_inference_mode()
 def load_checkpoint(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, engine, *args, **kwargs).arguments
+    atomic.before_a_load(Path(given["load_dir"]), given.get("tag"))
     if frozen.is_sharded_and_frozen(engine):
-        folder = _frozen_folder(given["load_dir"], given.get("tag"))
+        folder = Path(given["load_dir"], str(given.get("tag") or frozen.DEFAULT_TAG))
         if frozen.is_in(folder):
             client_state = frozen.load(engine, folder)
             streams.follow_the_current(engine.optimizer)
@@ -118,7 +123,3 @@ def _reshard(step: Step, folder: Path, by_engine: Callable[[], Any], *, with_sta
 
 def _names(engine: Any) -> dict[Any, str]:
     return {weight: name for name, weight in engine.module.named_parameters()}
-
-
-def _frozen_folder(root: Any, tag: Any) -> Path:
-    return Path(root, str(tag or frozen.DEFAULT_TAG))

@@ -62,7 +62,7 @@ def test_a_childs_writes_change_no_real_file(folder, has_namespaces, user, monke
         if not isolation.enter(folder / "scratch", [folder / "kept"]):
             return 77
         failures = [subprocess.call(line, shell=True, timeout=30) != 0 for line in DAMAGE]
-        assert failures == [isolation.READ_ONLY_VARIABLE in os.environ] * len(DAMAGE)
+        assert failures == [isolation.WRITABLE_VARIABLE in os.environ] * len(DAMAGE)
         (folder / "kept/seen").write_text(Path("file").read_text())
         return 0
 

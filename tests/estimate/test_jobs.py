@@ -3,10 +3,12 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 import transformers as hf
 
+from launcher.cluster import isolation
 from tests.jobs import SCRIPTS
 from tests.support import ROOT, mylaunch
 
@@ -30,15 +32,21 @@ def estimate(model, tmp_path):
     (work := tmp_path / "work").mkdir()
     (scratch := tmp_path / "tmp").mkdir()
 
-    def run(options, arguments="", command="estimate", **env):
+    def run(options, arguments="", command="estimate", without_namespaces=False, **env):
         script = [SCRIPTS / "estimated.py", "--model", model[0], "--output_dir", "output"]
         words = [*JOB, *shlex.split(options), *script, *shlex.split(arguments)]
-        done = mylaunch(command, *words, cwd=work, env={"TMPDIR": scratch, **env})
+        options = {"preexec_fn": forbid_mounts} if without_namespaces else {}
+        done = mylaunch(command, *words, cwd=work, env={"TMPDIR": scratch, **env}, **options)
         assert not list(scratch.glob("mylaunch-estimate*"))
         return done
 
     run.folder = work
     return run
+
+
+def forbid_mounts():
+    """Under any Landlock rules at all, the kernel refuses a mount."""
+    isolation._forbid_writes([Path("/")])
 
 
 def line_of(text):
@@ -134,3 +142,35 @@ def test_the_main_job_on_eight_h100s(tmp_path):
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert (found["fits"], found["ranks"]) == ("yes", 8)
+
+
+VISION = """
+import torch, transformers as hf
+arguments = hf.TrainingArguments("out", bf16=True, remove_unused_columns=False)
+sizes = dict(hidden_size=512, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4)
+config = hf.LlavaConfig(
+    vision_config=hf.CLIPVisionConfig(**sizes), text_config=hf.LlamaConfig(vocab_size=32064, **sizes)
+)
+ids = torch.tensor([[5] * 20 + [config.image_token_id] * 49 + [7] * 500])
+batch = dict(input_ids=ids, labels=ids, pixel_values=torch.randn(1, 3, 224, 224))
+model = hf.LlavaForConditionalGeneration(config)
+hf.Trainer(model, arguments, lambda _: dict(batch), train_dataset=[0] * 256).train()
+print(torch.ones(2**20, device="cuda").unique())
+"""
+
+
+def test_a_vision_model_is_sized_and_what_cannot_be_is_named(tmp_path):
+    (tmp_path / "vision.py").write_text(VISION)
+    done = mylaunch("estimate", "--gpu", "h100", *JOB, "vision.py", cwd=tmp_path)
+    assert done.returncode == 2, done.stderr
+    assert "vision.py:12: An estimate cannot size aten::_unique2" in done.stderr
+
+
+def test_without_namespaces_the_script_gets_past_its_saves(estimate):
+    """As in a container, where Landlock forbids the writes."""
+    (estimate.folder / "final").mkdir()
+    (estimate.folder / "final/real").write_text("a real model")
+    before = tree(estimate.folder)
+    done = estimate("--gpu h100 --verdict-only", without_namespaces=True)
+    assert done.returncode == 0 and done.stdout.startswith("Fits"), done.stderr
+    assert tree(estimate.folder) == before

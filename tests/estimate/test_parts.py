@@ -13,7 +13,7 @@ from launcher.estimate import cards, changes, screen
 from launcher.estimate.cards import CARDS, GIB
 from launcher.estimate.observation import Flag, Observation, Peaks, Work
 from launcher.estimate.target import Target, target_of
-from launcher.estimate.verdict import Verdict
+from launcher.estimate.verdict import HEADLINES, Verdict
 from tests.support import ROOT
 
 
@@ -27,6 +27,7 @@ def job(*overrides):
         ("H100", "h100"),
         ("NVIDIA H100 80GB HBM3", "h100"),
         ("NVIDIA H100 NVL", "h100-nvl"),
+        ("H100 PCIe", "h100-pcie"),
         ("NVIDIA A100-SXM4-80GB", "a100-80gb"),
         ("a100_80g", "a100-80gb"),
         ("a100", "a100-40gb"),
@@ -75,9 +76,27 @@ def test_the_card_is_this_machines_unless_one_is_named(tmp_path, monkeypatch, ca
     assert target_of(job("slurm.gres=gpu:a40:16"), None).card == CARDS["a40"]
 
 
-def verdict(*gib, **fields):
+@pytest.mark.parametrize(
+    ("name", "mib", "gib", "link"),
+    [
+        ("NVIDIA H100 80GB HBM3", 81559, 79.1, 350),
+        ("NVIDIA H100", 65247, 63.2, 350),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 16376, 15.5, 20),
+        ("NVIDIA A100 80GB PCIe", 81920, 79.1, 20),
+        ("NVIDIA H200 NVL", 143771, 139.8, 20),
+    ],
+)
+def test_the_memory_that_a_card_reports_beats_its_name(name, mib, gib, link, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{name}, {mib}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    [card] = cards.of_this_machine()
+    assert (round(card.gib, 1), card.link) == (gib, link)
+
+
+def verdict(*gib, gaps=1, **fields):
     parts = [int(part * GIB) for part in gib]
-    peaks = Peaks(allocated=sum(parts), reserved=sum(parts) + GIB)
+    peaks = Peaks(allocated=sum(parts), reserved=sum(parts) + gaps * GIB)
     known = {"stage": 3, "batch": [4, 512], "accumulation": 2, "steps": 3} | fields
     seen = Observation(moments={"backward": peaks}, parts=parts, **known)
     return Verdict(seen, Target(CARDS["h100"], 2, 8, None))
@@ -97,7 +116,7 @@ def verdict(*gib, **fields):
 def test_the_verdict_comes_first(activations, fields, fits):
     found = verdict(4, 4, 12, activations, 0, 0, step_work=Work(flops=989e12), **fields)
     text = screen.as_text(found)
-    assert found.fits == fits and text.startswith(screen.HEADLINES[fits])
+    assert found.fits == fits and text.startswith(HEADLINES[fits])
     assert "1.8 to 3.3 s a step" in text
     assert max(map(len, text.splitlines())) <= 100
 
@@ -120,11 +139,28 @@ def test_changes_are_in_the_scripts_words_and_keep_the_global_batch():
     assert nodes.options == ("--nnodes", "4", "--set", "deepspeed.gradient_accumulation_steps=1")
 
 
+def test_gaps_alone_get_expandable_segments_beside_the_users_own_options():
+    typed = job("launch.env.PYTORCH_ALLOC_CONF=garbage_collection_threshold:0.8")
+    first, *_ = changes.candidates(typed, verdict(4, 4, 12, 45, 0, 0, gaps=16, ooms=1))
+    assert first.options[1].endswith(
+        "_ALLOC_CONF=garbage_collection_threshold:0.8,expandable_segments:True"
+    )
+    expanding = verdict(4, 4, 12, 45, 0, 0, gaps=16, ooms=1, expands_segments=True)
+    assert not any("segments" in change.title for change in changes.candidates(typed, expanding))
+
+
+def test_a_title_speaks_of_the_global_batch_once():
+    found = changes.candidates(job(), verdict(16, 16, 96, 200, 0, 0, accumulation=1))
+    titles = [change.title for change in found]
+    assert "a micro-batch of 1 and 12 nodes, with 6 times the global batch" in titles, titles
+
+
 OVERLAID = """
 import glob, os, pathlib, shutil, sys, tempfile
-from launcher.estimate.in_rank.overlay import Overlay
+from launcher.estimate.in_rank.redirect import Redirect
 os.chdir(sys.argv[1])
-Overlay(sys.argv[2]).install()
+os.environ["MYLAUNCH_WRITABLE"] = sys.argv[2]
+Redirect(sys.argv[2]).install()
 os.makedirs("out/new/deep")
 pathlib.Path("out/new/deep/file").write_text("new")
 with open("out/old/file", "r+") as file:

@@ -32,7 +32,7 @@ def test_a_typed_dtype_holds_without_a_precision_in_the_config(has_an_adapter):
 
 @pytest.mark.ranks(COMPILED)
 def test_the_cache_that_a_training_call_has_left_out_stops_its_use():
-    model = models.llama(2)
+    model = models.llama(2, use_cache=True)
     engine, batch = engine_for(model, sgd(model)), on_device(models.tokens(0))
     output = engine(**batch)
     assert list(output) == ["loss", "logits", "past_key_values"]

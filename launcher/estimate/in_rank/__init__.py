@@ -1,12 +1,13 @@
-"""The rank's side of an estimate. A real job never imports it.
+"""The rank's side of an estimate. A real job never imports it, nor these patches.
 
 alone       answers for the ranks that do not exist
 observer    follows the steps, and notes the memory of each moment
 batches     finds the longest samples, and cuts loops short
 trainer     takes a Trainer quickly to its evaluation and its save
 generation  runs `generate` at its longest, in two tokens
-harmless    keeps what the script writes, uploads and logs from getting out, with `overlay`
-hub         takes only the headers of a model's files
+offline     keeps uploads and trackers from getting out
+redirect    lets Python's writes succeed where the kernel would make them fail
+weights     takes only the headers of a model's files, and saves only those
 """
 
 import os
@@ -16,29 +17,31 @@ from typing import Any
 import wrapt
 
 from ...runs.records import ESTIMATE_VARIABLE
+from ...runtime.seams import apply_on_import
 from ...step import job
 from ..observation import Request
-from . import alone, flags, harmless, hub
-from .overlay import Overlay
+from . import alone, flags, offline, redirect, weights
 
 
 def begin() -> None:
     request = Request.model_validate_json(os.environ[ESTIMATE_VARIABLE])
-    overlay = Overlay(request.folder)
-    declared = flags.watch()
+    keep_to_this_machine(request.folder)
     alone.install(request)
-    hub.install(overlay)
-    harmless.install(overlay)
+    apply_on_import(flags)
 
     # Like the patches, this waits for the script's own import of torch.
     def observe(torch: Any) -> None:
-        from . import generation, trainer
-        from .observer import Observer
+        from . import batches, budget, generation, observer, trainer
 
-        observer = Observer(request, sys.modules["_mylaunch_standin"], declared)
-        job.current().watcher = observer
-        harmless.save_without_values(overlay, observer.saves)
-        trainer.install(observer)
-        generation.install(observer)
+        job.current().watcher = observer.Observer(request, sys.modules["_mylaunch_standin"])
+        for patch in observer, batches, budget, generation, trainer:
+            apply_on_import(patch)
 
+    apply_on_import(weights)
     wrapt.register_post_import_hook(observe, "torch")
+
+
+def keep_to_this_machine(folder: str) -> None:
+    """`compare` needs this too. `folder` is gone at the end."""
+    offline.install(folder)
+    redirect.install(folder)

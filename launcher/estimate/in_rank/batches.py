@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from .patching import around
+from ...runtime.seams import wraps
+from ...step import job
 
 LOOK_AHEAD_SECONDS = 5
 # The second is the longest, and the third shows what each batch leaves behind.
 EVALUATED_BATCHES = 3
-TOKENS = "input_ids"
+TOKENS, LOADER = "input_ids", "torch.utils.data.dataloader"
 
 
 @dataclass
@@ -47,18 +48,8 @@ class Batches:
         self.has_cut_a_loop = False
         # Inside the Trainer's evaluation: for how many batches outputs stay on the GPU.
         self.batches_on_the_gpu: float | None = None
-        module = "torch.utils.data.dataloader"
-        around(module, "DataLoader._get_iterator")(self._without_workers)
-        around(module, "_SingleProcessDataLoaderIter._next_data")(self._next)
-        around(module, "_BaseDataLoaderIter._next_index")(self._indices)
 
-    def _without_workers(self, original: Any, loader: Any, args: Any, kwargs: Any) -> Any:
-        if loader.num_workers:
-            self._observer.assume("The DataLoader's workers add nothing to the host's memory.")
-        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False)
-        return original()
-
-    def _next(self, original: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+    def next_data(self, original: Any, iterator: Any) -> Any:
         observer = self._observer
         loop = self._loops.setdefault(iterator, Loop(observer.backwards, observer.calls))
         trains = observer.backwards > loop.backwards
@@ -72,7 +63,7 @@ class Batches:
                 self._carry_on(loop, iterator)
             raise StopIteration
         loop.fetched += 1
-        return original()
+        return original(iterator)
 
     def _carry_on(self, loop: Loop, iterator: Any) -> None:
         """Outputs that pile up, as the Trainer's logits do, are copied when they are joined."""
@@ -92,8 +83,8 @@ class Batches:
             before[0] + int(2 * kept * growth[0]), before[1] + 2 * count * on_the_host
         )
 
-    def _indices(self, original: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
-        indices, loop, dataset = original(), self._loops.get(iterator), iterator._dataset
+    def chosen(self, indices: Any, iterator: Any) -> Any:
+        loop, dataset = self._loops.get(iterator), iterator._dataset
         is_by_index = not isinstance(dataset, torch.utils.data.IterableDataset)
         if not (loop and loop.fetched % 2 == 0 and is_by_index and isinstance(indices, list)):
             return indices
@@ -114,6 +105,28 @@ class Batches:
 
     def _is_outside(self, sample: Any) -> bool:
         return _largest_token(sample) >= self._observer.vocabulary > 0
+
+
+def _observer() -> Any:
+    return job.current().watcher
+
+
+@wraps(LOADER, "DataLoader._get_iterator")
+def without_workers(original: Any, loader: Any) -> Any:
+    if loader.num_workers:
+        _observer().assume("The DataLoader's workers add nothing to the host's memory.")
+    vars(loader).update(num_workers=0, timeout=0, persistent_workers=False)
+    return original(loader)
+
+
+@wraps(LOADER, "_SingleProcessDataLoaderIter._next_data")
+def until_cut_short(original: Any, iterator: Any) -> Any:
+    return _observer().batches.next_data(original, iterator)
+
+
+@wraps(LOADER, "_BaseDataLoaderIter._next_index")
+def with_the_worst(original: Any, iterator: Any) -> Any:
+    return _observer().batches.chosen(original(iterator), iterator)
 
 
 def look_ahead(dataset: Any, count: int) -> Worst:

@@ -1,47 +1,42 @@
-"""With a budget, the job falls back on its frugal plan, so that plan's need decides."""
+"""A job can do without what its budget keeps, so the need without that decides."""
 
 from typing import Any
 
 from ...runs import recorder
+from ...runtime.seams import answers, wraps
+from ...tuning.budget import free_memory, training_planner
+from ...tuning.budget.allocation import Allocation, Prices, best_first, choose
+from ...tuning.budget.meter import MARGIN, OVERHEAD
 from ..observation import Observation
-from .patching import answer, around
 
-PACKAGE = ".tuning.budget"
+# The planner, and its prices for the largest batch.
+_largest: list[tuple[Any, Prices]] = []
+answers(__name__, free_memory.__name__, "FreeMemory.for_call", 0)
 
 
-class Frugal:
-    def __init__(self) -> None:
-        self._training: Any = None
-        self._prices: Any = None
-        around(f"{PACKAGE}.training", "TrainingPlanner._agree")(self._buy_nothing)
-        around(f"{PACKAGE}.training", "TrainingPlanner._record")(self._note_prices)
-        answer(f"{PACKAGE}.room", "Room.for_call", 0)
+@wraps(training_planner.__name__, "TrainingPlanner._agree")
+def keep_nothing(original: Any, planner: Any, *_: Any) -> Any:
+    return original(planner, Allocation(), 0.0)
 
-    def _buy_nothing(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        return original(type(args[0])(), 0.0)
 
-    def _note_prices(self, original: Any, training: Any, args: Any, kwargs: Any) -> None:
-        self._training_planner = training
-        if self._prices is None or sum(args[0].activations) >= sum(self._prices.activations):
-            self._prices = args[0]
-        original(*args, **kwargs)
+@wraps(training_planner.__name__, "TrainingPlanner._record", "prices")
+def note_prices(original: Any, planner: Any, prices: Prices, *args: Any) -> None:
+    if not _largest or sum(prices.activations) >= sum(_largest[0][1].activations):
+        _largest[:] = [(planner, prices)]
+    original(planner, prices, *args)
 
-    def describe(self, seen: Observation) -> None:
-        """What the rest would buy, for the largest batch."""
-        from ...tuning.budget.allocation import best_first, choose
-        from ...tuning.budget.meter import MARGIN, OVERHEAD
 
-        if not (training := self._training) or not recorder.record.budget:
-            return
-        need = max(
-            seen.moments[name].reserved for name in ("forward", "backward") if name in seen.moments
-        )
-        room = (training.limit * (1 - MARGIN) - training.largest - need) / (1 + OVERHEAD)
-        order = best_first(1, float("inf"), training.micro_batches, 2)
-        allocation = choose(max(room, 0), self._prices, order)
-        columns = recorder.record.budget.spent, allocation, self._prices.of(allocation)
-        seen.budget_limit = training.limit
-        seen.bought = [
-            spent.model_copy(update={"count": count, "bytes": int(size)})
-            for spent, count, size in zip(*columns, strict=True)
-        ]
+def describe(seen: Observation) -> None:
+    """What the spare memory would be used for."""
+    if not (_largest and recorder.record.budget):
+        return
+    [(planner, prices)] = _largest
+    need = max(seen.moments[n].reserved for n in ("forward", "backward") if n in seen.moments)
+    room = (planner.limit * (1 - MARGIN) - planner.largest - need) / (1 + OVERHEAD)
+    allocation = choose(max(room, 0), prices, best_first(1, float("inf"), planner.micro_batches, 2))
+    columns = recorder.record.budget.spent, allocation, prices.of(allocation)
+    seen.budget_limit = planner.limit
+    seen.kept = [
+        spent.model_copy(update={"count": count, "bytes": int(size)})
+        for spent, count, size in zip(*columns, strict=True)
+    ]

@@ -2,22 +2,19 @@
 
 from typing import Any
 
+from ...runtime.seams import wraps
 from ..observation import Flag
-from .patching import around
+
+declared: dict[str, Flag] = {}
 
 
-def watch() -> dict[str, Flag]:
-    declared: dict[str, Flag] = {}
-
-    @around("argparse", "ArgumentParser.parse_known_args")
-    def note(original: Any, parser: Any, args: Any, kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        for action in parser._actions:
-            value = getattr(result[0], action.dest, None)
-            flag = Flag(
-                takes_a_value=action.nargs is None, number=value if type(value) is int else None
-            )
-            declared.update(dict.fromkeys(action.option_strings[:1], flag))
-        return result
-
-    return declared
+@wraps("argparse", "ArgumentParser.parse_known_args")
+def note(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(parser, *args, **kwargs)
+    for action in parser._actions:
+        value = getattr(result[0], action.dest, None)
+        flag = Flag(
+            takes_a_value=action.nargs is None, number=value if type(value) is int else None
+        )
+        declared.update(dict.fromkeys(action.option_strings[:1], flag))
+    return result

@@ -1,11 +1,13 @@
 """Follow a script's steps on the hollow device, and write down what each moment takes."""
 
 import atexit
+import contextlib
 import importlib
 import os
 import resource
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,52 +15,48 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from ...errors import Refusal
 from ...runs import recorder, summary
 from ...runs.watcher import Watcher
 from ...runtime import ranks, zero
 from ...runtime.callers import is_users_file
+from ...runtime.seams import wraps
+from ...step import job
 from ..observation import (
     ACTIVITY_FILE,
     OBSERVATION_FILE,
     Failure,
-    Flag,
     Observation,
     Part,
     Peaks,
     Request,
     Work,
 )
-from . import parts
+from . import budget, flags, parts
 from .batches import Batches
-from .budget import Frugal
-from .patching import around
 
 # The first step makes the optimizer's state, and DeepSpeed prefetches from the second on. A third
 # shows what the allocator makes of the second's blocks, unless many micro-batches have shown that.
 STEPS, STEPS_WITH_MANY, MANY_MICRO_BATCHES = 3, 2, 3
 NEW_MEMORY_IS = {"loading": Part.WEIGHTS, "step": Part.OPTIMIZER}
-ZERO = "deepspeed.runtime.zero"
+CANNOT_SIZE = "An estimate cannot size"
+REDUCE = "reduce_ready_partitions_and_remove_grads"
 
 
 class Observer(Watcher):
-    def __init__(self, request: Request, standin: Any, flags: dict[str, Flag]) -> None:
-        self.seen, self._request, self._flags = Observation(), request, flags
+    def __init__(self, request: Request, standin: Any) -> None:
+        self.seen, self._request = Observation(), request
         self._native = standin.build.load()
         self._hollow = importlib.import_module(".hollow", standin.__name__)
-        self.batches, self._frugal = Batches(self), Frugal()
-        self.vocabulary = 0
+        self.batches, self.vocabulary, self._saves_frozen = Batches(self), 0, True
         # Backwards since the last step and in all, and calls without gradients.
         self.micro_batches = self.backwards = self.calls = 0
         self.is_done, self._steps = False, 0
         self._moment, self._counts = "loading", self._native.take_counts()
         # The work of each micro-batch of this step, and of the earlier steps and their updates.
         self._works: dict[str, list[list[float]]] = {"forward": [], "backward": [], "step": []}
-        self._pid, self._has_foreseen = os.getpid(), False
-        self._count_as_buffers()
+        self._pid = os.getpid()
         register_optimizer_step_pre_hook(self._require_an_engine)
         atexit.register(self._write)
-        around("sys", "excepthook")(self._note_failure)
 
     def assume(self, assumption: str) -> None:
         self.seen.assumptions += [assumption] * (assumption not in self.seen.assumptions)
@@ -151,11 +149,12 @@ class Observer(Watcher):
         )
         by_weight = step.optimizers.state_by_weight() if step.optimizers else []
         state = parts.state_bytes(engine, by_weight) * (ranks.world_size() if seen.stage else 1)
-        seen.checkpoint_bytes = state + (frozen if seen.stage == 3 else seen.model_bytes)
+        trained = 0 if seen.stage == 3 else seen.model_bytes - frozen
+        seen.checkpoint_bytes = state + trained + frozen * self._saves_frozen
 
-    def train_again(self) -> None:
+    def train_again(self, *, saves_frozen: bool) -> None:
         """A second `train()` may have another model, or other batches."""
-        self.is_done, self._steps = False, 0
+        self.is_done, self._steps, self._saves_frozen = False, 0, saves_frozen
 
     def saves(self) -> None:
         """What has happened since the last moment began has led up to this save."""
@@ -189,19 +188,13 @@ class Observer(Watcher):
         where = "after the steps" if self.is_done else f"step {self._steps + 1}"
         Path(self._request.folder, ACTIVITY_FILE).write_text(f"{where}, {moment}")
 
-    def _count_as_buffers(self) -> None:
-        def count(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            outer = self._native.exchange_part(Part.BUFFERS)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self._native.exchange_part(outer)
-
-        name = "PartitionedParameterCoordinator.fetch_sub_module"
-        around(f"{ZERO}.partitioned_param_coordinator", name)(count)
-        name = "reduce_ready_partitions_and_remove_grads"
-        around(f"{ZERO}.stage3", f"DeepSpeedZeroOptimizer_Stage3.{name}")(count)
-        around(f"{ZERO}.stage_1_and_2", f"DeepSpeedZeroOptimizer.{name}")(count)
+    @contextlib.contextmanager
+    def counting_as(self, part: Part) -> Iterator[None]:
+        outer = self._native.exchange_part(part)
+        try:
+            yield
+        finally:
+            self._native.exchange_part(outer)
 
     def _require_an_engine(self, *_: Any) -> None:
         """Without one, nothing would end the script's training."""
@@ -212,21 +205,21 @@ class Observer(Watcher):
         self._enter(self._moment)
         return bool(self._counts["flops"])
 
-    def _note_failure(self, original: Any, _: Any, args: Any, kwargs: Any) -> None:
-        kind, error, trace = args
+    def note_failure(self, kind: type, error: BaseException, trace: Any) -> None:
         frames = [f for f in traceback.extract_tb(trace) if is_users_file(f.filename)]
         frames = [f for f in frames if os.path.exists(f.filename)]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         place = place.removeprefix(os.getcwd() + os.sep)
         text = f"{kind.__name__}: {str(error).strip().partition(chr(10))[0]}"
-        if "An estimate cannot size" in text:
-            ranks.end_job(Refusal(f"{place}: {str(error).strip()}"))
-        if self.is_done and self.batches.has_cut_a_loop and " is outside 0 to " not in text:
+        if CANNOT_SIZE in text:
+            self.seen.failure = Failure(
+                text=text[text.index(CANNOT_SIZE) :], place=place, is_ours=True
+            )
+        elif self.is_done and self.batches.has_cut_a_loop and " is outside 0 to " not in text:
             # A loop that was cut short, or values that are filler, may be the cause.
             self.leave_out(f"what follows {place}, where the shortened run stopped with {text}")
         else:
             self.seen.failure = Failure(text=text, place=place)
-        original(*args)
 
     def _end(self) -> None:
         """Not an exception, which the script might catch."""
@@ -241,9 +234,10 @@ class Observer(Watcher):
         seen, counts, record = self.seen, self._counts, recorder.record
         seen.parts, seen.ooms, seen.retries = counts["parts"], counts["ooms"], counts["retries"]
         seen.process_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        seen.flags, seen.step_work = self._flags, self._step_work()
+        seen.flags, seen.step_work = flags.declared, self._step_work()
+        seen.expands_segments = counts["expands"]
         for name in sorted(counts["assumed"]):
-            is_a_mask = name == "aten::index"
+            is_a_mask = name in ("aten::index", "aten::masked_select")
             self.assume("A mask selects all." if is_a_mask else f"{name} needs only its results.")
         if kernels := sorted(self._hollow.triton_kernels):
             self.assume(f"These Triton kernels allocate nothing: {', '.join(kernels)}.")
@@ -253,7 +247,7 @@ class Observer(Watcher):
             seen.warnings = summary.warnings(record)
             block = record.engine_block or {}
             seen.wants_inductor = bool(block.get("enabled")) and block["backend"] == "inductor"
-            self._frugal.describe(seen)
+            budget.describe(seen)
         Path(self._request.folder, OBSERVATION_FILE).write_text(seen.model_dump_json())
 
     def _step_work(self) -> Work:
@@ -266,3 +260,31 @@ class Observer(Watcher):
         usual = mean(self._works["forward"]) + mean(self._works["backward"])
         step = usual * self.seen.accumulation + mean(self._works["step"][-1:])
         return Work(**dict(zip(Work.model_fields, step.tolist(), strict=True)))
+
+
+def current() -> Observer:
+    watcher = job.current().watcher
+    assert isinstance(watcher, Observer)
+    return watcher
+
+
+@wraps("sys", "excepthook")
+def with_the_failure_noted(original: Any, *exception: Any) -> None:
+    current().note_failure(*exception)
+    original(*exception)
+
+
+@wraps(zero.COORDINATOR, "PartitionedParameterCoordinator.fetch_sub_module")
+@wraps(zero.STAGE3, f"{zero.OPTIMIZER}.{REDUCE}")
+@wraps(zero.STAGE_1_AND_2, f"DeepSpeedZeroOptimizer.{REDUCE}")
+def counted_as_buffers(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with current().counting_as(Part.BUFFERS):
+        return original(*args, **kwargs)
+
+
+@wraps("bitsandbytes.functional", "get_paged", "shape")
+def paged_on_the_gpu(
+    original: Any, *shape: int, dtype: Any = torch.float32, device: Any = 0
+) -> Any:
+    current().assume("The optimizer's paged state is on the GPU, though it may move to the host.")
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -1,5 +1,6 @@
-// Device memory, handed out by the rules and sizes of torch's caching allocator, without its
-// expandable segments. Blocks are really reused, so a new tensor holds an older one's values.
+// Device memory, handed out by the rules and sizes of torch's caching allocator. Blocks are
+// really reused, so a new tensor holds an older one's values. With `expandable_segments:True` each
+// pool is one range of addresses, and only its pages that have been in use are reserved.
 // https://github.com/pytorch/pytorch/blob/v2.13.0/c10/cuda/CUDACachingAllocator.cpp
 #pragma once
 
@@ -13,9 +14,21 @@
 
 namespace standin {
 
-constexpr size_t MiB = 1 << 20, ALIGNMENT = 512;
+constexpr size_t MiB = 1 << 20, ALIGNMENT = 512, EXPANDABLE = size_t(1) << 38;
 
 inline size_t rounded(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// As torch does, read it at the first allocation.
+inline bool expands_segments() {
+  static bool expands = [] {
+    const char* options = std::getenv("PYTORCH_CUDA_ALLOC_CONF");
+    options = options ? options : std::getenv("PYTORCH_ALLOC_CONF");
+    std::string text = options ? options : "";
+    std::erase(text, ' ');
+    return text.find("expandable_segments:True") != std::string::npos;
+  }();
+  return expands;
+}
 
 struct Block {
   // A free block serves only the stream that first took it, and only requests of its class.
@@ -48,15 +61,16 @@ class Memory {
   Block* take(size_t size, StreamKey stream, int64_t capacity) {
     collect();
     size = rounded(size, ALIGNMENT);
-    Block wanted{stream, size <= MiB, size, nullptr}, *block;
+    Block wanted{stream, size <= MiB, size, nullptr}, *block = nullptr;
     auto found = free_.lower_bound(&wanted);
     if (found != free_.end() && (*found)->stream == stream && (*found)->is_small == wanted.is_small) {
       block = *found;
-      free_.erase(found);
-    } else if (!(block = new_segment(wanted, capacity * fraction))) {
-      return nullptr;
+    } else if ((block = new_segment(wanted, capacity * fraction))) {
+      free_.insert(block);
     }
-    if (size_t rest = block->size - size; block->is_small ? rest >= ALIGNMENT : rest > MiB) {
+    if (!block || (expands_segments() && !map_pages(*block, size, capacity * fraction))) return nullptr;
+    free_.erase(block);
+    if (size_t rest = block->size - size; block->is_small || expands_segments() ? rest >= ALIGNMENT : rest > MiB) {
       auto* tail = new Block{stream, block->is_small, rest, block->address + size, block, block->after};
       if (tail->after) tail->after->before = tail;
       block->after = tail, block->size = size;
@@ -80,10 +94,11 @@ class Memory {
     held_.emplace_back(block, std::move(last_use));
   }
 
-  bool has_cache() const { return !held_.empty() || std::ranges::any_of(free_, is_whole_segment); }
+  bool has_cache() const { return expands_segments() || !held_.empty() || std::ranges::any_of(free_, is_whole_segment); }
 
   void release_cache() {
     collect();
+    if (expands_segments()) return unmap_free_pages();
     std::erase_if(free_, [&](Block* block) {
       if (!is_whole_segment(block)) return false;
       stats.reserved_bytes[0].decrease(block->size);
@@ -96,14 +111,42 @@ class Memory {
  private:
   static bool is_whole_segment(const Block* block) { return !block->before && !block->after; }
 
+  static size_t page_of(const Block& block) { return (block.is_small ? 2 : 20) * MiB; }
+
   Block* new_segment(const Block& wanted, int64_t limit) {
-    size_t size = wanted.is_small ? 2 * MiB : wanted.size < 10 * MiB ? 20 * MiB : rounded(wanted.size, 2 * MiB);
-    if (stats.reserved_bytes[0].current + int64_t(size) > limit) return nullptr;
+    size_t size = wanted.size < 10 * MiB ? page_of(wanted) : rounded(wanted.size, 2 * MiB);
+    size_t reserved = expands_segments() ? 0 : size;
+    if (expands_segments()) size = std::max(size + page_of(wanted), EXPANDABLE);
+    if (stats.reserved_bytes[0].current + int64_t(reserved) > limit) return nullptr;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    auto* address = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0));
     TORCH_CHECK(address != MAP_FAILED, "The host cannot map ", size, " bytes for the stand-in GPU.");
-    stats.reserved_bytes[0].increase(size);
-    return new Block{wanted.stream, wanted.is_small, size, static_cast<char*>(address)};
+    stats.reserved_bytes[0].increase(reserved);
+    size_t skipped = reserved ? 0 : rounded(size_t(address), page_of(wanted)) - size_t(address);
+    return new Block{wanted.stream, wanted.is_small, size - skipped, address + skipped};
+  }
+
+  // Those under the first `size` bytes of a block.
+  bool map_pages(const Block& block, size_t size, int64_t limit) {
+    size_t page = page_of(block), begin = size_t(block.address);
+    std::vector<size_t> missing;
+    for (size_t at = begin / page * page; at < begin + size; at += page) {
+      if (!pages_.contains(at)) missing.push_back(at);
+    }
+    if (!missing.empty() && stats.reserved_bytes[0].current + int64_t(missing.size() * page) > limit) return false;
+    pages_.insert(missing.begin(), missing.end());
+    stats.reserved_bytes[0].increase(missing.size() * page);
+    return true;
+  }
+
+  void unmap_free_pages() {
+    for (Block* block : free_) {
+      size_t page = page_of(*block), end = size_t(block->address) + block->size;
+      for (auto at = pages_.lower_bound(size_t(block->address)); at != pages_.end() && *at + page <= end;) {
+        stats.reserved_bytes[0].decrease(page);
+        at = pages_.erase(at);
+      }
+    }
   }
 
   void collect() {
@@ -136,6 +179,7 @@ class Memory {
   }
 
   std::set<Block*, BestFit> free_;
+  std::set<size_t> pages_;
   std::list<std::pair<Block*, Clock>> held_;
 };
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <ATen/Dispatch.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <bit>
@@ -91,7 +92,8 @@ class Skipped {
     if (!any_large && (only_writes || (product <= LARGE_FLOATS && !is_unsized_))) return false;
     if (name_ == "aten::equal") return any_large && finish({true});
 
-    const Results* shapes = only_writes ? nullptr : results_on_meta(any_large);
+    Results selected = name_ == "aten::masked_select" && any_large ? selection() : Results();
+    const Results* shapes = !selected.empty() ? &selected : only_writes ? nullptr : results_on_meta(any_large);
     if (!any_large && !(shapes && has_large(*shapes))) return false;
     if (device_.is_cuda()) check_operands();
     Results results;
@@ -108,6 +110,12 @@ class Skipped {
     if (auto found = LEFT.find(name); found != LEFT.end()) {
       auto &left = arguments[found->second].toTensor(), &right = arguments[found->second + 1].toTensor();
       add_flops(2.0 * left.numel() * right.size(-1), left);
+    } else if (name == "bitsandbytes::gemm_4bit" || name == "bitsandbytes::gemv_4bit") {
+      auto& left = arguments[0].toTensor();
+      add_flops(2.0 * left.numel() * arguments[2].toListRef()[0].toInt(), left);
+    } else if (name == "bitsandbytes::int8_scaled_mm" || name == "bitsandbytes::int8_linear_matmul") {
+      auto& left = arguments[0].toTensor();
+      add_flops(2.0 * left.numel() * arguments[1].toTensor().size(0), left);
     }
   }
 
@@ -192,6 +200,19 @@ class Skipped {
     }
   }
 
+  int64_t count_selected(const at::Tensor& mask) {
+    if (mask.is_cuda()) host_waits(end_of(current_stream(device_.index())));
+    if (is_large(mask)) return tally.assumed.insert(name_), mask.numel();
+    return on_host(mask).count_nonzero().item<int64_t>();
+  }
+
+  Results selection() {
+    at::Tensor self = argument("self").toTensor(), mask = argument("mask").toTensor();
+    int64_t all = c10::multiply_integers(at::infer_size(self.sizes(), mask.sizes()));
+    int64_t count = count_selected(mask) * (all / std::max<int64_t>(mask.numel(), 1));
+    return {at::Tensor(at::detail::empty_meta({count}, self.scalar_type()))};
+  }
+
   // A mask becomes as many indices as it selects. One without values is taken to select all.
   c10::IValue without_masks(const c10::IValue& indices) {
     c10::impl::GenericList list(indices.toList().elementType());
@@ -201,10 +222,8 @@ class Skipped {
         continue;
       }
       auto& mask = item.toTensor();
-      if (is_large(mask)) tally.assumed.insert(name_);
-      int64_t count = is_large(mask) ? mask.numel() : on_host(mask).count_nonzero().item<int64_t>();
+      int64_t count = count_selected(mask);
       for (int n = 0; n < mask.dim(); n++) list.push_back(at::Tensor(at::detail::empty_meta({count}, at::kLong)));
-      if (mask.is_cuda()) host_waits(end_of(current_stream(device_.index())));
     }
     return list;
   }

@@ -35,7 +35,7 @@ py::dict take_counts() {
   return py::dict("allocated"_a = peak, "reserved"_a = reserved, "parts"_a = ledger.at_peak,
                   "host"_a = HostAllocator::recent.exchange(HostAllocator::total), "ooms"_a = stats.num_ooms,
                   "retries"_a = stats.num_alloc_retries, "flops"_a = tally.flops, "fp32_flops"_a = tally.fp32_flops,
-                  "sent"_a = tally.sent, "copied"_a = tally.copied, "assumed"_a = tally.assumed);
+                  "expands"_a = stats.reserved_bytes[0].allocated && expands_segments(), "sent"_a = tally.sent, "copied"_a = tally.copied, "assumed"_a = tally.assumed);
 }
 
 py::list take_waits() {

@@ -1,7 +1,6 @@
-"""What Python writes goes to the estimate's folder, and is read back from there.
+"""Without overlays, what Python writes goes to the trial's folder, and is read back from there.
 
-So a script can save, rename and rotate its checkpoints, also where the kernel's isolation
-(`cluster/isolation.py`) would make that fail.
+That protects nothing: Landlock does (`cluster/isolation.py`). It lets a script get past its saves.
 """
 
 import builtins
@@ -14,14 +13,11 @@ import sys
 import tempfile
 from typing import Any
 
-# Native code reads their files by path.
-OWN_CACHES = (
-    "huggingface_hub.file_download",
-    "huggingface_hub._snapshot_download",
-    "datasets.",
-    "filelock.",
-)
+from ...cluster.isolation import WRITABLE_VARIABLE
+from ...runtime.seams import apply_on_import, bind, wraps
+
 NOT_FILES = ("/dev/", "/proc/", "/sys/")
+LARGE_BYTES = 16 << 20
 WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _lstat, _stat, _mkdir, _listdir = os.lstat, os.stat, os.mkdir, os.listdir
 
@@ -34,28 +30,21 @@ def _exists(path: str) -> bool:
     return True
 
 
-def _is_a_cache_that_writes() -> bool:
-    frame: Any = sys._getframe(2)
-    while frame and (name := str(frame.f_globals.get("__name__"))) != "__main__":
-        if name.startswith(OWN_CACHES):
-            return True
-        frame = frame.f_back
-    return False
-
-
-class Overlay:
+class Redirect:
     def __init__(self, folder: str) -> None:
-        self.folder = folder
         self._root = os.path.join(folder, "written")
+        self._writable = tuple(
+            f"{path}/" for path in os.environ[WRITABLE_VARIABLE].split(os.pathsep)
+        )
 
     def twin(self, path: Any) -> str | None:
-        """None for a descriptor, a device, or a path in the estimate's own folder."""
+        """None for a descriptor, a device, or a path that can be written as it is."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         whole = os.path.abspath(os.fsdecode(path))
-        return (
-            None if f"{whole}/".startswith((f"{self.folder}/", *NOT_FILES)) else self._root + whole
-        )
+        is_a_device = whole.startswith(NOT_FILES) and not whole.startswith("/dev/shm/")
+        is_writable = f"{whole}/".startswith(self._writable)
+        return None if is_a_device or is_writable else self._root + whole
 
     def to_read(self, path: Any) -> Any:
         twin = self.twin(path)
@@ -65,14 +54,10 @@ class Overlay:
 
     def to_write(self, path: Any) -> Any:
         twin = self.twin(path)
-        if twin is None or (not _exists(twin) and _is_a_cache_that_writes()):
+        if twin is None:
             return path
         # A folder that is missing is an error that the job would meet.
         os.stat(os.path.dirname(twin).removeprefix(self._root) or "/")
-        return self.with_its_folder(twin)
-
-    @staticmethod
-    def with_its_folder(twin: str) -> str:
         os.makedirs(os.path.dirname(twin), exist_ok=True)
         return twin
 
@@ -146,3 +131,43 @@ def _in_place_of(original: Any, change: Any) -> Any:
     for able in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
         able.update([replacement] if original in able else [])
     return replacement
+
+
+_redirect: Redirect | None = None
+
+
+def install(folder: str) -> None:
+    global _redirect
+    if WRITABLE_VARIABLE in os.environ:
+        (_redirect := Redirect(folder)).install()
+    apply_on_import(sys.modules[__name__])
+
+
+@wraps("numpy", "memmap.__new__", "filename", "mode")
+def copied_on_write(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy opens a file for writing by default, and an overlay then copies all of it."""
+    call = bind(original, *args, **kwargs)
+    file, mode = call.arguments["filename"], call.arguments.get("mode", "r+")
+    is_a_file = isinstance(file, str | os.PathLike) and os.path.isfile(file)
+    if mode in ("r+", "readwrite") and is_a_file and os.path.getsize(file) > LARGE_BYTES:
+        call.arguments["mode"] = "c"
+    return original(*call.args, **call.kwargs)
+
+
+@wraps("torch.serialization", "_open_zipfile_writer")
+@wraps("safetensors", "safe_open")
+def past_python(original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    """These open their files in C++ or Rust."""
+    if _redirect and isinstance(file, str | os.PathLike):
+        file = (
+            _redirect.to_write(file) if "writer" in original.__name__ else _redirect.to_read(file)
+        )
+    return original(file, *args, **kwargs)
+
+
+@wraps("safetensors.torch", "serialize_file")
+@wraps("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.save_pretrained")
+def to_the_twin(original: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+    if _redirect and args:
+        args = _redirect.to_write(args[0]), *args[1:]
+    return original(saved, *args, **kwargs)
