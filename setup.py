@@ -37,6 +37,7 @@ setup(
     extras_require={
         "plot": ["matplotlib>=3.8"],
         "dev": [
+            "bitsandbytes",
             "build",
             "hypothesis",
             "matplotlib>=3.8",

@@ -1,12 +1,13 @@
 """`mylaunch export --merge`: an adapter and its base as one model, through PEFT."""
 
+import contextlib
 import importlib.util
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal
+from ..runs.directory import read_json
 from .saving import BASE_CONFIG
 
 # What PEFT adds to the name of a base model's weight.
@@ -25,17 +26,17 @@ def merge_adapter(folder: Path, saved: dict[str, Any], draft: Path, dtype: Any, 
         raise Refusal("A prompt-tuning adapter changes no weight, so it cannot be merged.")
     own = {WRAPPED.sub("", name): w for name, w in saved.items() if ".default" not in name}
     # Buffers are always saved, frozen weights not by the Trainer, nor at stage 1.
-    has_base = any(".base_layer." in name for name in saved) and (folder / BASE_CONFIG).exists()
+    saved_config = read_json(folder / BASE_CONFIG)
+    # A quantized base is no use to merge into, so the model that it was made from is taken.
+    is_quantized = saved_config.pop("quantization_config", None)
+    has_base = any(".base_layer." in name for name in saved) and saved_config and not is_quantized
     source = base or (None if has_base else adapter.base_model_name_or_path)
     if not (source or has_base):
         raise Refusal(
             f"{folder} does not say what the adapter's base model is. Name it with --base."
         )
     try:
-        if (
-            folder / BASE_CONFIG
-        ).exists():  # it has the head that was trained, such as a classifier
-            saved_config = json.loads((folder / BASE_CONFIG).read_bytes())
+        if saved_config:  # it has the head that was trained, such as a classifier
             config = transformers.AutoConfig.for_model(**saved_config)
         else:
             config = transformers.AutoConfig.from_pretrained(source)
@@ -51,6 +52,12 @@ def merge_adapter(folder: Path, saved: dict[str, Any], draft: Path, dtype: Any, 
     for file in draft.glob("adapter_*"):
         file.unlink()
     merged.save_pretrained(draft)
+    if (origin := source or adapter.base_model_name_or_path) and not any(
+        draft.glob("*token*.json")
+    ):
+        with contextlib.suppress(OSError, ValueError):  # it has none, or is out of reach
+            if transformers.utils.cached_file(origin, "tokenizer_config.json"):
+                transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(draft)
 
 
 def _model_class(config: Any) -> Any:

@@ -6,7 +6,6 @@ https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integr
 
 import contextlib
 import contextvars
-import functools
 import os
 import zlib
 from collections.abc import Iterator
@@ -17,13 +16,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..runtime import ranks
 from ..runtime.callers import Scope
-from ..runtime.seams import bind, replaces, wraps
+from ..runtime.seams import wraps
 from ..runtime.zero import is_released
 from ..tensors import shard_server, side_stream
 from .headers import header_of
 
 SAMPLE_BYTES = 256
-reading, _same_everywhere = Scope(), Scope()
+reading, same_everywhere = Scope(), Scope()
 
 
 class Draws:
@@ -72,35 +71,35 @@ def building(*, from_files: bool) -> Iterator[None]:
 def sharding(weight: Any) -> contextlib.AbstractContextManager[None]:
     draws = _draws.get()
     is_same = draws and not draws.may_differ(weight)
-    return _same_everywhere.entered() if is_same else contextlib.nullcontext()
+    return same_everywhere.entered() if is_same else contextlib.nullcontext()
 
 
 @wraps("deepspeed.comm.torch", "TorchBackend.broadcast")
 def unless_the_same_everywhere(original: Any, *args: Any, **kwargs: Any) -> Any:
-    is_needless = not torch.compiler.is_compiling() and _same_everywhere.active
+    is_needless = not torch.compiler.is_compiling() and same_everywhere.active
     return None if is_needless else original(*args, **kwargs)
 
 
-@replaces("transformers.modeling_utils", "PreTrainedModel._load_pretrained_model", "state_dict")
-def with_the_files_on_all_ranks(original: Any) -> Any:
-    @functools.wraps(original)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        from safetensors.torch import load_file
+def load(original: Any, call: Any) -> Any:
+    """`original` is transformers' `_load_pretrained_model`."""
+    from safetensors.torch import load_file
 
-        call = bind(original, *args, **kwargs)
-        given = call.arguments
-        if given["state_dict"] is not None or not _all_can_read(given):
-            return original(*args, **kwargs)
-        # The files are mapped, and only the pages that a rank copies are read.
-        files = map(load_file, given["checkpoint_files"])
-        given["state_dict"] = {name: value for file in files for name, value in file.items()}
-        with reading.entered():
-            result = original(*call.args, **call.kwargs)
-        side_stream.note_write()
-        torch.distributed.barrier()  # a rank that goes on may fetch the others' shards
-        return result
+    given = call.arguments
+    if given["state_dict"] is not None or not _all_can_read(given):
+        return original(*call.args, **call.kwargs)
+    # The files are mapped, and only the pages that a rank copies are read.
+    files = map(load_file, given["checkpoint_files"])
+    given["state_dict"] = {name: value for file in files for name, value in file.items()}
+    with reading.entered():
+        result = original(*call.args, **call.kwargs)
+    wait_for_the_shards()
+    return result
 
-    return staticmethod(load)
+
+def wait_for_the_shards() -> None:
+    """A rank that goes on may fetch the others'."""
+    side_stream.note_write()
+    torch.distributed.barrier()
 
 
 def _all_can_read(given: dict[str, Any]) -> bool:
@@ -115,11 +114,16 @@ def _all_can_read(given: dict[str, Any]) -> bool:
     # On such a mount, reading a mapped file can deadlock. Older releases do not know of that.
     is_on_hf_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda file: False)
     can_map = not (getattr(config, "disable_mmap", False) or any(map(is_on_hf_mount, files)))
+    return all_have_the_same(files if can_map else None, weight.device)
+
+
+def all_have_the_same(files: list[str] | None, device: Any) -> bool:
+    """A collective."""
     try:
-        own = _fingerprint(files) if can_map and files[0].endswith(".safetensors") else -1
+        own = _fingerprint(files) if files and files[0].endswith(".safetensors") else -1
     except (OSError, ValueError, KeyError):
         own = -1
-    least, most = ranks.vote([own, -own], device=weight.device)
+    least, most = ranks.vote([own, -own], device=device)
     return least == -most != -1
 
 

@@ -147,6 +147,11 @@ def _callback(received: list[int], progress: Progress) -> Any:
         def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if self.stopped_by:
                 torch.distributed.barrier()
+                folder = str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute())
+                ranks.tell(
+                    f"The checkpoint is {folder}. A restart or a requeue resumes from it. In a new "
+                    f"job, call trainer.train(resume_from_checkpoint={folder!r})."
+                )
                 raise SystemExit(128 + self.stopped_by)  # a job that exits 0 is not requeued
 
     return SaveOnWarning()

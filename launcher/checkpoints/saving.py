@@ -15,7 +15,7 @@ from typing import Any
 from ..runtime import ranks
 from ..runtime.callers import Scope
 from ..runtime.seams import wraps
-from ..runtime.zero import ENGINE
+from ..runtime.zero import ENGINE, splits_the_model
 from ..tensors import collective_gather, shard_server
 from ..tensors.collective_gather import PATIENCE_SECONDS
 from ..tensors.rank_rendezvous import all_come
@@ -51,7 +51,8 @@ def save_model(original: Any, trainer: Any, output_dir: Any = None, *a: Any, **k
     model, engine = trainer.model, trainer.deepspeed
     # An adapter is small, and a `_save` of the script's may need the state dict.
     is_plain = type(trainer)._save is Trainer._save and isinstance(model, PreTrainedModel)
-    if not (is_plain and engine and engine.zero_optimization_partition_weights()) or engine.mpu:
+    is_sharded = engine and engine.zero_optimization_partition_weights()
+    if not (is_plain and is_sharded) or splits_the_model(engine, experts=False):
         with trainer_saves.entered():
             return original(trainer, output_dir, *a, **k)
     if not engine.zero_gather_16bit_weights_on_model_save():

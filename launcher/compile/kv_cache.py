@@ -16,7 +16,7 @@ from ..errors import Refusal
 from ..runs import recorder
 from ..runtime.callers import in_script
 from ..runtime.seams import never_compiled
-from ..runtime.zero import Module
+from ..runtime.zero import Module, is_checkpointing
 
 CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
 # On a model: whether its present call would have built a cache without us.
@@ -112,20 +112,18 @@ def _without_cache(model: Module, args: Any, kwargs: dict[str, Any]) -> Any:
     is_a_tuple = kwargs.get("return_dict") is False or config.return_dict is False
     if is_a_tuple or any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS):
         return None
-    recomputes = model.training and getattr(model, "is_gradient_checkpointing", False)
-    vars(model)[OWES_A_CACHE] = not recomputes and getattr(
-        config.get_text_config(), "use_cache", False
-    )
+    would_build = getattr(config.get_text_config(), "use_cache", False)
+    vars(model)[OWES_A_CACHE] = would_build and not (model.training and is_checkpointing(model))
     return args, {**kwargs, "use_cache": False}
 
 
 @never_compiled
 def _with_an_unbuilt_cache(model: Module, args: Any, output: Any) -> Any:
     """Given None, the model would take a continuation for the start of a text."""
-    fields = getattr(output, "__dataclass_fields__", ())
-    if not (vars(model).get(OWES_A_CACHE) and "past_key_values" in fields):
+    names = [n for n in getattr(output, "__dataclass_fields__", ()) if n in CACHE_ARGUMENTS]
+    if not (vars(model).get(OWES_A_CACHE) and names):
         return None
-    return dataclasses.replace(output, past_key_values=_unbuilt_cache())
+    return dataclasses.replace(output, **{names[0]: _unbuilt_cache()})
 
 
 @functools.cache

@@ -88,6 +88,11 @@ class Tuning(Section):
         description="On CPU ranks, stop Inductor's trial builds at the best instruction set that "
         "works.",
     )
+    frozen_layers: bool = Field(
+        True,
+        description="With checkpointing, leave the frozen layers below the first trainable one out "
+        "of the backward.",
+    )
     skip_kv_cache: bool = Field(
         True,
         description="Build no key-value cache in a training call with `labels` that asks for none.",

@@ -100,6 +100,7 @@ def candidates(job: Job, verdict: Verdict) -> Iterator[Change]:
         first(Change(), nodes),
         first(checkpointing, smaller),
         first(Change(), [cheap]) or first(cheap, smaller),
+        first(cheap, _split_sequences(job, verdict)),
         first(cheap, nodes),
         first(cheap, [offload]) or first(least, [offload, both]),
         first(least, _more_nodes(job, verdict, may_keep_the_batch=not smaller)),
@@ -173,6 +174,29 @@ def _micro_batches(job: Job, verdict: Verdict) -> list[Change]:
         for by in range(2, rows + 1)
         if rows % by == 0
     ]
+
+
+def _split_sequences(job: Job, verdict: Verdict) -> list[Change]:
+    """Ulysses, within a node, where one sequence is too much for a GPU."""
+    seen, target = verdict.seen, verdict.target
+    is_one_sequence = len(seen.batch) == 2 and seen.batch[0] == 1 and seen.sequence_group == 1
+    is_most = 2 * sum(map(verdict.parts.__getitem__, PER_SAMPLE)) > verdict.allocated
+    if not (is_one_sequence and is_most) or seen.attention in (None, "eager"):
+        return []
+    changes = []
+    for size in (size for size in (2, 4, 8) if target.per_node % size == 0):
+        options = {"sp_size": size, "sp_backend": "deepspeed"}
+        options |= {"sp_attn_implementation": seen.attention}
+        options |= {"dp_replicate_size": target.ranks // size}
+        words = [
+            word
+            for key, value in options.items()
+            for word in (f"--parallelism_config_{key}", str(value))
+        ]
+        what, leaves = f"each sequence over {size} GPUs", dict.fromkeys(PER_SAMPLE, 1 / size)
+        change = Change((what,), ("--use_parallelism_config", *words), (), False, leaves, 1)
+        changes.append(change + _batch(job, seen, 1, seen.accumulation * size))
+    return changes
 
 
 def _higher_stage(verdict: Verdict) -> Change:

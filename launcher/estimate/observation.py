@@ -72,6 +72,9 @@ class Observation(BaseModel):
     offloads: list[str] = []
     is_bf16: bool = False
     accumulation: int = 1
+    # The ranks that share each sequence, and the model's attention as transformers names it.
+    sequence_group: int = 1
+    attention: str | None = None
     can_checkpoint: bool = False
     is_checkpointing: bool = False
     model_bytes: int = 0

@@ -81,7 +81,8 @@ def _has_its_batch(new: Suggestion, old: Verdict) -> bool:
     """A script may take no notice of a key, and then trains on another global batch."""
 
     def samples(verdict: Verdict) -> int:
-        return [*verdict.seen.batch, 1][0] * verdict.seen.accumulation * verdict.target.ranks
+        groups = verdict.target.ranks // verdict.seen.sequence_group
+        return [*verdict.seen.batch, 1][0] * verdict.seen.accumulation * groups
 
     return (new.change.batch_factor or 1) > 1 or samples(new.verdict) == samples(old)
 

@@ -141,7 +141,7 @@ def cast_as_if_whole(engine: Any) -> None:
         return
     half = torch.bfloat16 if engine.bfloat16_enabled() else torch.float16
     for weight in weights if engine.bfloat16_enabled() or engine.fp16_enabled() else ():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and not hasattr(weight, "quant_state"):
             for tensor in weight, getattr(weight, "ds_tensor", weight):
                 tensor.data = tensor.data.to(half)
     engine.module.to(engine.device)

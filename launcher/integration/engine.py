@@ -8,7 +8,6 @@ import copy
 import inspect
 import itertools
 import socket
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,7 +46,8 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     model = given["model"] = script_compile.take_over(given["model"])
     _retire_engines_in_the_way(model, given.get("optimizer"))
 
-    resolved = _resolve(_take_own_config(given), given.get("optimizer"))
+    is_frozen = not any(weight.requires_grad for weight in model.parameters())
+    resolved = _resolve(_take_own_config(given), given.get("optimizer"), is_frozen=is_frozen)
     session.current().fix(resolved, "deepspeed.initialize")
     config = given["config"] = _complete(resolved, call)
     _compare_with_other_ranks(config, resolved)
@@ -63,7 +63,7 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.tuned("weights gathered by block", True)
     frozen = unfreezing.frozen_in(given.get("optimizer"))
 
-    is_parallel = _has_its_own_groups(given)
+    is_parallel = _has_its_own_groups(given) and not zero.splits_only_sequences(given.get("mpu"))
     reason = why_unknown(config, model, is_parallel=is_parallel)
     choice = OptimizerChoice(config, reason, is_by_accelerate=session.library_repeats.active)
     given["optimizer"] = choice.for_deepspeed(given.get("optimizer"))
@@ -80,6 +80,7 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
     for alias in earlier_aliases:
         alias.follow_the_weight()
     if engine.basic_optimizer is not None:
+        session.current().has_an_engine_that_trains = True
         limit = resolved.settings[session.CLIPPING]
         step_of(engine).start_training(choice.members, choice.fallback_reason, limit)
         scripts_optimizer.take_calls(step_of(engine))
@@ -110,13 +111,13 @@ def _take_own_config(given: dict[str, Any]) -> Any:
     return configs[0] if configs else None
 
 
-def _resolve(config: Any, optimizer: Any) -> Resolved:
+def _resolve(config: Any, optimizer: Any, *, is_frozen: bool) -> Resolved:
     current = session.current()
     own = current.read_config(config, "the config of deepspeed.initialize")
-    if is_issued(config) and optimizer is None and "optimizer" not in config:
-        # TRL derives a frozen reference model's config from ours, and changes its stage.
-        own = {key: replace(s, forced=True) for key, s in own.items()}
-        own |= {key: s for key, s in current.plan.settings.items() if s.forced and key in own}
+    # TRL derives a frozen reference model's config from ours, and changes its stage.
+    is_derived = is_issued(config) and optimizer is None and "optimizer" not in config
+    if is_derived or is_frozen or current.has_an_engine_that_trains:
+        own = current.for_a_further_model(own)
     resolved = current.resolve(own)
     if optimizer is not None and "optimizer" in resolved.deepspeed:
         ranks.warn("The script passes an optimizer, so DeepSpeed ignores deepspeed.optimizer.")

@@ -3,10 +3,10 @@
 import copy
 import functools
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..config.batches import SEQUENCE_GROUP, implied_accumulation, why_not_data_parallel
+from ..config.batches import SEQUENCE_GROUP, TOTAL, implied_accumulation, why_not_data_parallel
 from ..config.deepspeed import script_settings
 from ..config.plan import Plan
 from ..config.schema import Tuning
@@ -14,7 +14,7 @@ from ..config.settings import AUTO, Setting, Settings, flatten, merge
 from ..config.variables import VARIABLES, environment_settings
 from ..errors import Refusal
 from ..runtime import ranks
-from ..runtime.callers import Scope, called_by_a_library, in_script
+from ..runtime.callers import Scope, called_by_a_library, frames_outside_mylaunch, in_script
 from ..step import job
 from .checks import check
 from .resolve import (
@@ -45,6 +45,7 @@ class Session:
     # The compile block, and the call that fixed it.
     fixed: tuple[dict[str, Any], str] | None = None
     has_asked: bool = False
+    has_an_engine_that_trains: bool = False
     # Whether a script's own config has `gradient_clipping: auto`.
     _types_auto_clipping: bool = False
     # By section of DeepSpeed's config: what the Trainer would have used without that section.
@@ -90,6 +91,9 @@ class Session:
             return {}
         if is_ours := is_issued(config):
             config = {**config, "compile": config["compile"].users_keys}
+            if SEQUENCE_GROUP in self.requests | self.plan.settings:
+                # transformers has counted each rank, though those of a group share a batch.
+                config[TOTAL[1]] = AUTO
             if called_by_a_library():
                 # TRL adds keys such as "zero_optimization.reduce_bucket_size", which do nothing.
                 config = {name: value for name, value in config.items() if "." not in name}
@@ -103,6 +107,14 @@ class Session:
         if about_compile:
             self.request(about_compile)
         return settings
+
+    def for_a_further_model(self, own: Settings) -> Settings:
+        """The job's config is for the first model that trains. Only --set beats another's own."""
+        forced = {
+            k: replace(s, forced=True) for k, s in own.items() if k[0] == "deepspeed" and s.explicit
+        }
+        by_set = {key: s for key, s in self.plan.settings.items() if s.forced and key in own}
+        return own | forced | by_set
 
     def resolve(self, extra: Settings | None = None) -> Resolved:
         """Resolve all inputs, together with `extra`, which is not kept."""
@@ -174,8 +186,12 @@ def dynamo_settings(values: dict[str, Any], source: str) -> Settings:
 
 def checked(settings: Settings) -> Settings:
     settings, warnings = check(settings, world_size=ranks.world_size(), device=ranks.device_type())
+    # Lightning's own config has an `aio` section that its user cannot take out.
+    callers = (str(frame.f_globals.get("__name__")) for frame in frames_outside_mylaunch())
+    is_lightnings = any("lightning" in name.partition(".")[0] for name in callers)
     for warning in warnings:
-        ranks.warn(warning)
+        if not (is_lightnings and ".aio." in warning):
+            ranks.warn(warning)
     return settings
 
 

@@ -38,7 +38,9 @@ def with_resolved_config(original: Any, init: Any, *args: Any, **kwargs: Any) ->
     if is_issued(own):
         # accelerate puts stand-ins for the batch sizes into the copy that it hands over.
         own = {name: value for name, value in own.items() if name not in autos.BATCH_KEYS}
-    resolved = current.resolve(current.read_config(own, "the config of zero.Init"))
+    own = current.read_config(own, "the config of zero.Init")
+    is_further = current.has_an_engine_that_trains
+    resolved = current.resolve(current.for_a_further_model(own) if is_further else own)
     current.fix(resolved, "zero.Init")
 
     config = resolved.deepspeed

@@ -47,15 +47,20 @@ def _advice(split: dict[str, Any], slowest: Record) -> list[str]:
         advice.append(
             "Data loading is slow. Give the DataLoader workers (num_workers, or the Trainer's "
             "dataloader_num_workers), tokenize before the job, and log less often."
+            if slowest.has_a_data_loader
+            else "The script's own code between two batches is slow. Make the batches before the "
+            "job, and log less often."
         )
     if split["slowest_over_others"] > SLOW_RANK and is_large["waiting"]:
         advice.append(
             f"The others wait for rank {slowest.rank}. Give all ranks batches of similar length, "
-            "and check that rank's device and what it alone does."
+            "as the Trainer's train_sampling_strategy=batch_rebalance does, and check "
+            "that rank's device and what it alone does."
         )
     elif is_large["waiting"]:
         more = "Raise memory_budget" if slowest.budget else "Set memory_budget: auto"
-        is_all_kept = slowest.budget and all(s.count == s.of for s in slowest.budget.spent)
+        budget = slowest.budget
+        is_all_kept = budget and (budget.is_auto or all(s.count == s.of for s in budget.spent))
         first = "T" if is_all_kept or zero.get("stage") != 3 else f"{more}, or t"
         advice.append(f"Transfers are slow. {first}ake more or larger micro-batches a step.")
     if is_large["optimizer"]:

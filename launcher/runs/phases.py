@@ -28,6 +28,7 @@ class Sample:
 
 
 _current: Sample | None = None
+has_a_data_loader = False
 _ended: deque[Sample] = deque()
 _splits: deque[dict[str, float]] = deque(maxlen=MOST_SAMPLES)
 _steps = 0
@@ -83,3 +84,10 @@ def waits(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     with clock.phase(clock.WAITING):
         return original(*args, **kwargs)
+
+
+@wraps("torch.utils.data.dataloader", "DataLoader.__iter__", optional=True)
+def noting_the_loader(original: Any, loader: Any) -> Any:
+    global has_a_data_loader
+    has_a_data_loader = True
+    return original(loader)

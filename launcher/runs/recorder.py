@@ -106,7 +106,7 @@ def write() -> None:
     _last_write = time.perf_counter()
     note_peak()
     compiles.describe(record)
-    record.split = phases.medians()
+    record.split, record.has_a_data_loader = phases.medians(), phases.has_a_data_loader
     record.blocks = coverage.by_class()
     record.compiled = _whole_models + [str(b) for b in record.blocks if b.whole or b.in_parts]
     folder = own_rank_dir()

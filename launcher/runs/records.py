@@ -55,6 +55,7 @@ class Budget(BaseModel):
     limit: int
     frugal: int
     spent: list[Spent]
+    is_auto: bool = False
 
 
 class Split(BaseModel):
@@ -106,6 +107,7 @@ class Record(BaseModel):
     memory_kind: str = "process"
     budget: Budget | None = None
     split: Split | None = None
+    has_a_data_loader: bool = True
     position: Position | None = None
 
 

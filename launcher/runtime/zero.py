@@ -65,6 +65,17 @@ def has_fp32_copy(engine: Any) -> bool:
     return engine.basic_optimizer is not None and hasattr(engine.optimizer, "refresh_fp32_params")
 
 
+def splits_only_sequences(mpu: Any) -> bool:
+    """Under Ulysses every rank has the same model, and ZeRO shards it over all."""
+    return getattr(mpu, "__name__", "") == "deepspeed.runtime.sequence_parallel.parallel_state_sp"
+
+
+def splits_the_model(engine: Any, *, experts: bool = True) -> bool:
+    """Whether ranks have different weights by design."""
+    has_own_groups = engine.mpu is not None and not splits_only_sequences(engine.mpu)
+    return has_own_groups or (experts and engine.has_moe_layers)
+
+
 def weights_of(optimizer: Any) -> list[Any]:
     return [w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]]
 
@@ -82,6 +93,12 @@ def callable_ancestors(model: Module, modules: Iterable[Module]) -> list[Module]
     above = {".".join(path[:length]) for path in paths for length in range(len(path))}
     ancestors = map(model.get_submodule, sorted(above))
     return [module for module in ancestors if type(module).forward is not Module.forward]
+
+
+def is_checkpointing(model: Module) -> bool:
+    """As transformers says. It has renamed the property, and warns of the old name."""
+    found = getattr(model, "is_activation_checkpointing", None)
+    return bool(getattr(model, "is_gradient_checkpointing", False) if found is None else found)
 
 
 def size(module: Module) -> int:

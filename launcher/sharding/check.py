@@ -15,7 +15,7 @@ import torch
 
 from ..errors import Refusal
 from ..runtime import ranks
-from ..runtime.zero import Module, is_released
+from ..runtime.zero import Module, is_released, splits_the_model
 from .block import BLOCK, block_of
 from .comparison import BOUNDARY, Comparison, entry_for
 from .suspects import suspects
@@ -103,7 +103,7 @@ _of_the_job: PathCheck | None = None
 def watch(engine: Any) -> PathCheck | None:
     """Under model parallelism ranks differ by design, and DeepCompile has its own collectives."""
     global _of_the_job
-    differ = engine.mpu or engine.has_moe_layers or engine._config.compile_config.deepcompile
+    differ = splits_the_model(engine) or engine._config.compile_config.deepcompile
     if differ or ranks.world_size() == 1:
         return None
     _of_the_job = _of_the_job or PathCheck()

@@ -231,7 +231,7 @@ class Stage1WithFp32Gradients(Layout):
         self.optimizer.update_lp_params()
 
 
-PARALLELISM = "under tensor, pipeline, sequence or expert parallelism"
+PARALLELISM = "under model parallelism"
 DEEPCOMPILE, FP16_AUTOCAST = "under DeepCompile", "with torch_autocast in fp16"
 # Only DeepSpeed can step in these jobs, but their fp32 copy and state lie where they usually do.
 WITH_A_PLAIN_LAYOUT = (DEEPCOMPILE, FP16_AUTOCAST)

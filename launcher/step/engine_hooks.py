@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..runtime.seams import bind, wraps
-from ..runtime.zero import ENGINE, OPTIMIZER, STAGE3, engine_of
+from ..runtime.zero import ENGINE, OPTIMIZER, STAGE3, STAGE_1_AND_2, engine_of, engines
 from ..sharding import postponed, streams
 from ..sharding.block import block_of
 from ..tensors import guard
@@ -62,13 +62,19 @@ def update(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @wraps(STAGE3, f"{OPTIMIZER}.step")
-def step_at_stage_3(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A script may also call it past the engine."""
-    memory().give_back(for_a_step=True)
-    streams.follow_the_current(optimizer)
-    result = original(optimizer, *args, **kwargs)
-    streams.follow_the_current(optimizer)
-    return result
+@wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.step")
+def step_of_zero(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def by_zero() -> None:
+        is_at_stage_3 = hasattr(optimizer, "parameter_offload")
+        if is_at_stage_3:
+            memory().before_a_step()
+            streams.follow_the_current(optimizer)
+        original(optimizer, *args, **kwargs)
+        if is_at_stage_3:
+            streams.follow_the_current(optimizer)
+
+    step = next((step_of(engine) for engine in engines() if engine.optimizer is optimizer), None)
+    return step.step_past_the_engine(by_zero) if step and step.has_a_step_due else by_zero()
 
 
 @wraps(ENGINE, "DeepSpeedEngine.empty_partition_cache")

@@ -104,12 +104,18 @@ class Memory:
         if self.inference_planner:
             self.inference_planner.end_run()
 
-    def give_back(self, *, for_a_step: bool = False) -> None:
-        """On all ranks, since gradients that are held get reduced. A step has been planned for."""
+    def before_a_step(self) -> None:
+        """Of any engine. Frozen weights have been planned to stay."""
+        self.end_run()
+        if planner := self._training_planner():
+            planner.before_the_step()
+
+    def give_back(self) -> None:
+        """On all ranks, since gradients that are held get reduced."""
         self.end_run()
         if planner := self._training_planner():
             planner.give_back()
-        if self.inference_planner and not for_a_step:
+        if self.inference_planner:
             self.inference_planner.give_frozen_models(0)
 
 

@@ -21,6 +21,7 @@ class Replicated:
     def __init__(self, engine: Any, gradients: Gradients | None) -> None:
         """There are no `gradients` at stage 0, where DeepSpeed averages all."""
         self._group, self._device = engine.seq_data_parallel_group, engine.device
+        self._batches = self._group.size() // engine.sequence_parallel_size
         self._are_averaged = gradients is None
         sharded = gradients.index if gradients else {}
         self.weights = [
@@ -48,7 +49,7 @@ class Replicated:
                 if weight.grad is None:
                     set_gradient(weight, weight.new_zeros(full_shape(weight)))
                 torch.distributed.all_reduce(weight.grad, group=self._group)
-                weight.grad.div_(self._group.size())
+                weight.grad.div_(self._batches)
 
     def before_backward(self) -> None:
         left, self._left = self._left, {}

@@ -28,8 +28,9 @@ from ..tensors import guard, shard_server, shard_writes
 from ..tensors.gradient_store import Gradients, Phase
 from ..tensors.rank_rendezvous import all_come
 from ..tensors.replicas import Replicas
+from ..tensors.set_aside import set_aside
 from ..tensors.unfreezing import Added, LeftOut
-from ..tuning import head
+from ..tuning import frozen_layers, head
 from ..tuning.budget.inference_planner import Offer
 from ..tuning.budget.training_planner import TrainingPlanner, why_not
 from ..tuning.budget.weights import Weights
@@ -54,7 +55,7 @@ class Step:
         self.model: ShardedModel | None = None
         self.compiler: Compiler | None = None
         self.head: head.Head | None = None
-        # Only the newest engine that trains has one.
+        # Only one engine that trains has one.
         self.budget: TrainingPlanner | None = None
         # There are no gradients of ours at stage 0, nor where `fallback_reason` gives a reason.
         self.gradients: Gradients | None = None
@@ -75,6 +76,7 @@ class Step:
         self._added = Added()
         # The last of autograd's runs that has reached an output of the engine.
         self._backward = -1
+        self._steps_past_the_engine = 0
         self._replicas: Replicas | None = None
         self._fp32_copy: Fp32Copy | None = None
         self._tells_the_budget = False
@@ -99,6 +101,8 @@ class Step:
             model.around_calls = partial(_around_call, weakref.ref(self))
             if model.check and not getattr(engine.optimizer, "zenflow", False):
                 self.inference = Inference(model, memory(), self.offer)
+        if config.tuning.frozen_layers and frozen_layers.stop_the_backward_at(model):
+            model.root.add_hooks()
         if model.root.has_hooks:
             model.before_forward = partial(_before_forward, weakref.ref(self))
         self.compiler = Compiler(engine, block_names, dynamo, config)
@@ -116,14 +120,20 @@ class Step:
             if (
                 config.tuning.head
                 and model.repeated
-                and not (config.compiled_autograd or engine.mpu)
+                and not (config.compiled_autograd or zero.splits_the_model(engine, experts=False))
             ):
                 self.head = head.take(engine.module)
-            for step in _steps():
-                if step.budget:
-                    step.budget.close()
-                    step.budget = None
-            if reason := why_not(engine, model):
+            holder = next((step for step in _steps() if step.budget), None)
+            # Below stage 3 a budget has little to keep, as for a critic beside a sharded actor.
+            stays = holder and _is_sharded(holder.engine) and not _is_sharded(engine)
+            if holder and holder.budget and not stays:
+                holder.budget.close()
+                holder.budget = None
+            if (
+                reason := "below stage 3, beside a model at stage 3"
+                if stays
+                else why_not(engine, model)
+            ):
                 ranks.tell(f"memory_budget is not spent {reason}.")
             elif is_applied(keeping.__name__):
                 kinds = {block.module: kind(block.module) for block in model.repeated}
@@ -338,12 +348,29 @@ class Step:
             self.gradients.forget_the_stepped()
         engine = self.engine
         phases.step_ended()
-        recorder.record.position = self.pace.step_ended(engine.global_steps)
+        recorder.record.position = self.pace.step_ended(
+            engine.global_steps + self._steps_past_the_engine
+        )
         recorder.step_ended()
         cache.keep()  # not only at the end, since the job may be killed
         trial.step_ended(engine)
         ranks.tell_what_is_left()
         self.watcher.update_ended(self)
+
+    def step_past_the_engine(self, by_zero: Callable[[], None]) -> None:
+        """The script has called the `step` of ZeRO's optimizer, as Lightning Fabric does."""
+
+        def by_engine() -> None:
+            by_zero()
+            self.engine._step_applied = not self.engine.optimizer.overflow
+            self._steps_past_the_engine += 1
+
+        self.update(by_engine)
+
+    @property
+    def has_a_step_due(self) -> bool:
+        is_complete = self.gradients is not None and self.gradients.phase is Phase.COMPLETE
+        return is_complete and not self.is_in_the_optimizer
 
     def _update(self, by_engine: Callable[[], None]) -> None:
         engine, gradients, clipping = self.engine, self.gradients, self.clipping
@@ -386,14 +413,13 @@ class Step:
         with clock.phase(clock.OPTIMIZER), guard.plain_parameters(), zero.outside_inference_mode():
             self.take_in_writes()
             memory().end_run()
-            if self.budget:
-                self.budget.give_back()
+            frozen = self.budget.before_the_step() if self.budget else []
             if self.head:
                 self.head.before_the_step(self.engine)
             copies = (
                 self._fp32_copy.in_the_groups() if self._fp32_copy else contextlib.nullcontext()
             )
-            with changed(self, "is_in_the_optimizer", True), copies:
+            with changed(self, "is_in_the_optimizer", True), copies, set_aside(frozen):
                 yield
             if self._replicas:
                 self._replicas.note_values()
@@ -432,6 +458,10 @@ def step_of(engine: Any) -> Step:
 
 def _steps() -> list[Step]:
     return list(map(step_of, zero.engines()))
+
+
+def _is_sharded(engine: Any) -> bool:
+    return bool(engine.zero_optimization_partition_weights())
 
 
 def _budget() -> TrainingPlanner | None:

@@ -13,6 +13,7 @@ import torch
 from ..errors import Refusal
 from ..runtime.callers import KNOW_OF_SHARDS, in_script
 from ..runtime.zero import PARTITION, is_gathered, name_of, open_init
+from ..sharding.weight import record_of
 from . import quorum, shard_writes, untracked_writes, views
 from .views import Copy, StandsForWhole, View
 
@@ -115,6 +116,9 @@ def _assign(weight: Any, value: Any) -> None:
     old = quorum.read(weight).clone() if bound else None
     for source in bound:
         source.whole, source.is_unbound = old, True
+    if value.dtype != weight.dtype and record_of(weight) is None:  # as PEFT does for QLoRA's norms
+        for tensor in weight, weight.ds_tensor:
+            tensor.data = tensor.data.to(value.dtype)
     quorum.write(weight, value.detach().clone())
 
 

@@ -38,7 +38,7 @@ class Head:
 
     def note_labels(self, kwargs: dict[str, Any]) -> None:
         """Before each call of the model."""
-        self.has_labels = kwargs.get("labels") is not None
+        self.has_labels = any(kwargs.get(name) is not None for name in ("labels", "shift_labels"))
 
     @property
     def is_chunked(self) -> bool:
@@ -47,7 +47,7 @@ class Head:
 
     def before_the_step(self, engine: Any) -> None:
         """A script may read the logits after the step, and they come from the old weight."""
-        is_a_copy = engine.zero_optimization_partition_weights() and engine.dp_world_size > 1
+        is_a_copy = engine.zero_optimization_partition_weights() and engine.seq_dp_world_size > 1
         for logits in () if is_a_copy else list(self.living):
             logits.inputs[1:] = [t if t is None else t.clone() for t in logits.inputs[1:]]
         self.living.clear()

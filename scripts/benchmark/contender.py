@@ -6,6 +6,7 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,15 @@ Step = Callable[[Batch, bool], torch.Tensor]
 Contender = tuple[Any, Step]
 
 
+def trained(model: Any) -> list[Any]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 def optimizers_for(model: Any, name: str) -> list[Any]:
     """Muon takes the blocks' matrices, and AdamW the rest."""
     if name != "muon":
         kind = torch.optim.Adafactor if name == "adafactor" else torch.optim.AdamW
-        return [kind(model.parameters(), lr=LEARNING_RATE)]
+        return [kind(trained(model), lr=LEARNING_RATE)]
     weights = dict(model.named_parameters())
     matrices = [weights.pop(n) for n, w in list(weights.items()) if w.dim() == 2 and ".layer" in n]
     return [
@@ -48,7 +53,7 @@ def accelerate_script(workload: Workload, args: argparse.Namespace) -> Contender
 
     def step(batch: Batch, is_last: bool) -> torch.Tensor:
         with accelerator.accumulate(model):
-            loss = model(**batch).loss
+            loss = workload.loss(model, batch)
             accelerator.backward(loss)
             for optimizer in optimizers:
                 optimizer.step()
@@ -83,7 +88,7 @@ def stock(workload: Workload, args: argparse.Namespace) -> Contender:
     sharded = HfDeepSpeedConfig(config)  # while it lives, transformers builds inside zero.Init
     model = workload.build()
     del sharded
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    optimizer = torch.optim.AdamW(trained(model), lr=LEARNING_RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if args.contender == "accelerate-regional":
         # All that `Accelerator.prepare` does for it. On CPUs accelerate alone finds no ranks.
@@ -92,7 +97,7 @@ def stock(workload: Workload, args: argparse.Namespace) -> Contender:
         engine.compile(backend="inductor")
 
     def step(batch: Batch, is_last: bool) -> torch.Tensor:
-        loss = engine(**batch, use_cache=False).loss
+        loss = workload.loss(engine, batch, use_cache=False)
         engine.backward(loss)
         engine.step()
         return loss
@@ -107,32 +112,36 @@ def compiled_for_training(forward: Any) -> Any:
 
 
 def plain_torch(workload: Workload, args: argparse.Namespace) -> Contender:
-    """FSDP2 at its best settings, or the floor, which has no sharding and no recompute."""
+    """FSDP2 as it comes or with all that memory can buy, or no sharding and no recompute."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     dist.init_process_group("nccl" if ON_GPU else "gloo")
+    is_at_its_best = args.contender == "fsdp2-best"
     with DEVICE:
         model = workload.build(checkpointed=args.contender == "fsdp2")
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    blocks = model.get_submodule(workload.blocks)
+    blocks = attrgetter(workload.blocks)(model.get_base_model() if workload.adapter else model)
     for block in blocks:
         block.forward = compiled_for_training(block.forward)
     if model.config.vocab_size >= 10_000:  # as `tuning.loss` does
-        model.loss_function = torch.compile(model.loss_function)
-    if is_sharded := args.contender != "floor":
+        base = model.get_base_model() if workload.adapter else model
+        base.loss_function = torch.compile(base.loss_function)
+    if args.contender != "unsharded":
         policy = MixedPrecisionPolicy(torch.bfloat16 if args.dtype == "bf16" else None)
         mesh = init_device_mesh(DEVICE.type, (dist.get_world_size(),))
         for module in (*blocks, model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+            options = {"reshard_after_forward": False} if is_at_its_best else {}
+            fully_shard(module, mesh=mesh, mp_policy=policy, **options)
     elif args.dtype == "bf16":
         model.bfloat16()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(trained(model), lr=LEARNING_RATE, fused=True)
 
     def step(batch: Batch, is_last: bool) -> torch.Tensor:
-        if is_sharded:
+        if is_at_its_best:
             model.set_requires_gradient_sync(is_last)
-        loss = model(**batch, use_cache=False).loss
+            model.set_reshard_after_backward(is_last)
+        loss = workload.loss(model, batch, use_cache=False)
         (loss / workload.micro_batches).backward()
         if is_last:
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
@@ -143,7 +152,7 @@ def plain_torch(workload: Workload, args: argparse.Namespace) -> Contender:
     return model, step
 
 
-BUILDERS = {"mylaunch": accelerate_script, "fsdp2": plain_torch, "floor": plain_torch}
+BUILDERS = {"mylaunch": accelerate_script, "fsdp2": plain_torch, "unsharded": plain_torch}
 
 
 def timed(step: Step, batches: list[Batch]) -> tuple[float, int, float]:
@@ -204,8 +213,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         made = (workload.batch(generator) for _ in range(workload.micro_batches))
         return [{name: value.to(DEVICE) for name, value in batch.items()} for batch in made]
 
+    masks: list[torch.Tensor] = []
+
     def whole_step() -> tuple[float, int, float, float, int]:
         data = batches()
+        masks.extend(
+            batch["attention_mask"].flatten() for batch in data if "attention_mask" in batch
+        )
         if not workload.generated:
             return *timed(step, data), 0, 0
         generating, generate_sent, _ = timed(generation(model, workload), data)
@@ -225,6 +239,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "generate_seconds": generating,
         "generate_sent_bytes": generate_sent[-1],
         "losses": losses,
+        "padding": 1 - torch.cat(masks).float().mean().item() if masks else 0,
         "peak_bytes": torch.cuda.max_memory_allocated() if ON_GPU else resident,
         "graphs": counters["stats"]["unique_graphs"],
         "breaks": sum(counters["graph_break"].values()),

@@ -14,17 +14,18 @@ from typing import Any
 import psutil
 import torch
 from launching import CONFIG, TORCHRUN, on_link
-from workloads import LLAMA_3_2_1B
+from workloads import LLAMA_3_2_1B, in_4_bits
 
-CONTENDERS = ("stock-eager", "mylaunch", "fsdp2", "floor")
+CONTENDERS = ("stock-eager", "mylaunch", "fsdp2", "unsharded")
 
 
-def load(contender: str, folder: str) -> Any:
+def load(work: str, contender: str, folder: str) -> Any:
     """Each returns a function, so that imports and the ranks' meeting are not timed."""
     import deepspeed
     import torch._dynamo  # its first import fails inside an open Init
     from transformers import LlamaForCausalLM
 
+    options = in_4_bits() if work == "load4bit" else {"dtype": torch.bfloat16}
     held: Any = None
     if contender == "mylaunch":
         from accelerate import Accelerator
@@ -36,24 +37,26 @@ def load(contender: str, folder: str) -> Any:
         config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
         held = HfDeepSpeedConfig(config | {"zero_optimization": {"stage": 3}})
     deepspeed.init_distributed()
+    if work == "load4bit":
+        import bitsandbytes  # noqa: F401
 
     def from_pretrained() -> Any:
-        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        model = LlamaForCausalLM.from_pretrained(folder, **options)
         if contender == "fsdp2":
             from torch.distributed.fsdp import fully_shard
 
             for module in (*model.model.layers, model):
                 fully_shard(module)
-        elif contender == "floor":  # transformers only maps the files
+        elif contender == "unsharded":  # transformers only maps the files
             model.to(deepspeed.get_accelerator().current_device_name())._apply(torch.clone)
         return model, held
 
     return from_pretrained
 
 
-def one_rank(contender: str, folder: str) -> None:
+def one_rank(work: str, contender: str, folder: str) -> None:
     """The peak is of the memory that is this rank's alone, and leaves out the mapped files."""
-    from_pretrained, process, sizes = load(contender, folder), psutil.Process(), []
+    from_pretrained, process, sizes = load(work, contender, folder), psutil.Process(), []
 
     def watch() -> None:
         while True:
@@ -72,7 +75,9 @@ def one_rank(contender: str, folder: str) -> None:
     del model
 
 
-def run_once(contender: str, folder: str, ranks: int, link: str | None) -> dict[str, float]:
+def run_once(
+    work: str, contender: str, folder: str, ranks: int, link: str | None
+) -> dict[str, float]:
     ours = ["launcher", "--config", CONFIG, "--set=mixed_precision=bf16"]
     launcher = ours if contender == "mylaunch" else TORCHRUN
     command = [
@@ -82,6 +87,7 @@ def run_once(contender: str, folder: str, ranks: int, link: str | None) -> dict[
         "--nproc-per-node",
         ranks,
         __file__,
+        work,
         contender,
         folder,
     ]
@@ -94,7 +100,7 @@ def run_once(contender: str, folder: str, ranks: int, link: str | None) -> dict[
     return {key: max(rank[key] for rank in found) for key in found[0]}
 
 
-def compete(contenders: list[str], ranks: int, rounds: int, link: str | None) -> None:
+def compete(work: str, contenders: list[str], ranks: int, rounds: int, link: str | None) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     names = [name for name in CONTENDERS if name in contenders]
@@ -105,11 +111,13 @@ def compete(contenders: list[str], ranks: int, rounds: int, link: str | None) ->
         model.to_empty(device="cpu").tie_weights()
         model.save_pretrained(folder)
         size = sum(weight.nbytes for weight in model.parameters())
+        if work == "load4bit":  # a layer's matrices take a quarter
+            size -= sum(w.nbytes for w in model.model.layers.parameters() if w.dim() == 2) * 3 // 4
         del model
         for number in range(rounds):
             for name in names[:: -1 if number % 2 else 1]:
-                runs[name].append(run_once(name, folder, ranks, link))
-    print(f"\nload, {size >> 20} MiB, {ranks} ranks{f', at {link}' if link else ''}\n")
+                runs[name].append(run_once(work, name, folder, ranks, link))
+    print(f"\n{work}, {size >> 20} MiB, {ranks} ranks{f', at {link}' if link else ''}\n")
     print("| | s (range) | sent, in models | a rank's peak, in shares |\n" + "|---" * 4 + "|")
     for name, own in runs.items():
         seconds = [run["seconds"] for run in own]

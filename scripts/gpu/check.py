@@ -27,7 +27,7 @@ GPU_ONLY, INDUCTOR = "tests/test_gpu.py", "--backend=inductor"
 PARTS = {
     "main-job": [GPU_ONLY, "-k", "main_job or odd_offsets"],
     "flash": [INDUCTOR, FLASH, "-k", "padded-True or packed-True"],
-    "benchmark": ["mylaunch", "mylaunch-eager", "stock-eager", "fsdp2"],
+    "benchmark": ["mylaunch", "mylaunch-eager", "stock-eager", "fsdp2-best"],
     "two-ranks": [
         *(INDUCTOR, EVERYDAY, "tests/tuning/test_tuning.py", "-k"),
         "tied or adamw or accumulation or offload or experts or 16_bits or vocabulary or packed",
@@ -39,7 +39,8 @@ PARTS = {
     ],
     "budget": ["tests/tuning/test_budget.py", "tests/tuning/test_head.py"],
     "estimate": [GPU_ONLY, "-k", "an_estimate"],
-    "benchmark-budget": ["mylaunch", "mylaunch-no-budget", "fsdp2"],
+    "benchmark-budget": ["mylaunch", "mylaunch-no-budget", "fsdp2-best"],
+    "benchmark-ragged": ["mylaunch", "mylaunch-padded", "fsdp2-best"],
     "everyday": [EVERYDAY],
     "step": ["tests/step"],
     "paths": ["tests/sharding"],
@@ -123,6 +124,7 @@ def run_tests(arguments: list[str], report: Path, env: dict[str, str], rehearses
 
 def run_benchmark(contenders: list[str], report: Path, env: dict[str, str]) -> Any:
     workload = "finetune1b" if "mylaunch-no-budget" in contenders else "llama1b"
+    workload = "ragged1b" if "mylaunch-padded" in contenders else workload
     options = ["--workloads", workload, "--dtypes", "bf16", "--rounds", "1", "--json", report]
     outcome = run(["scripts/benchmark/run.py", *options, "--contenders", *contenders], env, SECONDS)
     return {"outcome": outcome, "runs": json.loads(report.read_text()) if report.exists() else []}

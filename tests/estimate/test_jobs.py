@@ -3,14 +3,17 @@
 import json
 import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import transformers as hf
 
 from launcher.cluster import isolation
+from tests.gpus import on_stand_in
 from tests.jobs import SCRIPTS
-from tests.support import ROOT, mylaunch
+from tests.support import ROOT, environment, mylaunch
 
 pytestmark = pytest.mark.long
 MIB, VOCABULARY, WIDTH, LAYERS = 2**20, 8000, 512, 3
@@ -148,9 +151,9 @@ VISION = """
 import torch, transformers as hf
 arguments = hf.TrainingArguments("out", bf16=True, remove_unused_columns=False)
 sizes = dict(hidden_size=512, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4)
-config = hf.LlavaConfig(
-    vision_config=hf.CLIPVisionConfig(**sizes), text_config=hf.LlamaConfig(vocab_size=32064, **sizes)
-)
+vision = hf.CLIPVisionConfig(**sizes)
+text = hf.LlamaConfig(vocab_size=32064, **sizes)
+config = hf.LlavaConfig(vision_config=vision, text_config=text)
 ids = torch.tensor([[5] * 20 + [config.image_token_id] * 49 + [7] * 500])
 batch = dict(input_ids=ids, labels=ids, pixel_values=torch.randn(1, 3, 224, 224))
 model = hf.LlavaForConditionalGeneration(config)
@@ -174,3 +177,43 @@ def test_without_namespaces_the_script_gets_past_its_saves(estimate):
     done = estimate("--gpu h100 --verdict-only", without_namespaces=True)
     assert done.returncode == 0 and done.stdout.startswith("Fits"), done.stderr
     assert tree(estimate.folder) == before
+
+
+GROWING = """
+import torch
+for size in range(100, 110):
+    torch.empty(size << 20, dtype=torch.uint8, device="cuda").zero_()
+print(torch.cuda.memory_reserved() >> 20, end=" ")
+torch.cuda.empty_cache()
+print(torch.cuda.memory_reserved())
+"""
+
+
+@pytest.mark.parametrize(("expands", "reserved"), [(False, 630), (True, 120)])
+def test_an_expandable_segment_grows_by_pages(expands, reserved):
+    env = environment(**on_stand_in(gpus=1), PYTORCH_ALLOC_CONF=f"expandable_segments:{expands}")
+    done = subprocess.run(
+        [sys.executable, "-c", GROWING], env=env, capture_output=True, timeout=200
+    )
+    assert done.stdout.split() == [b"%d" % reserved, b"0"], done.stderr
+
+
+LONG = """
+import torch, transformers as hf
+[arguments] = hf.HfArgumentParser(hf.TrainingArguments).parse_args_into_dataclasses()
+sizes = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=2, num_attention_heads=8)
+model = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(vocab_size=64, **sizes))
+ids = torch.ones(2**17, dtype=torch.long)
+rows = [dict(input_ids=ids, labels=ids, position_ids=torch.arange(len(ids)))] * 256
+hf.Trainer(model, arguments, train_dataset=rows).train()
+"""
+
+
+def test_a_sequence_that_does_not_fit_is_split_over_gpus(tmp_path):
+    (tmp_path / "long.py").write_text(LONG)
+    script = ["long.py", "--bf16", "--per_device_train_batch_size", "1", "--gradient_checkpointing"]
+    done = mylaunch("estimate", "--gpu", "5GiB", "--json", *JOB, *script, cwd=tmp_path)
+    found = json.loads(done.stdout)
+    split = next(each for each in found["suggestions"] if "each sequence over" in each["change"])
+    assert split["peak_allocated_bytes"] < 0.6 * found["peak_allocated_bytes"], done.stderr
+    assert "--parallelism_config_sp_size" in split["options"]

@@ -35,7 +35,7 @@ def test_the_cache_that_a_training_call_has_left_out_stops_its_use():
     model = models.llama(2, use_cache=True)
     engine, batch = engine_for(model, sgd(model)), on_device(models.tokens(0))
     output = engine(**batch)
-    assert list(output) == ["loss", "logits", "past_key_values"]
+    assert len(output) == 3 and output[2] is output.past_key_values
     with refused("use_cache=True"):
         engine(batch["input_ids"], past_key_values=output.past_key_values)
     cache = engine(**batch, use_cache=True).past_key_values

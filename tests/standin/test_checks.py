@@ -214,13 +214,18 @@ def test_the_device_has_random_numbers_of_its_own():
 @pytest.mark.parametrize(
     "options", [{"is_causal": True}, {"attn_mask": torch.ones(5, 5).triu().bool()}]
 )
-def test_attention_is_fused_and_gives_the_cpus_gradients(options):
+@pytest.mark.parametrize("shared", [4, 2])
+def test_attention_is_fused_as_on_cuda_and_gives_the_cpus_gradients(options, shared):
+    """In fp32 no fused kernel shares keys among heads."""
+
     def gradients(device):
         torch.manual_seed(0)
-        inputs = [torch.randn(2, heads, 5, 8).to(device).requires_grad_() for heads in (4, 2, 2)]
+        inputs = [
+            torch.randn(2, heads, 5, 8).to(device).requires_grad_() for heads in (4, shared, shared)
+        ]
         moved = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
         output = scaled_dot_product_attention(*inputs, enable_gqa=True, **moved)
-        assert ("Efficient" in output.grad_fn.name()) == (device != "cpu")
+        assert ("Efficient" in output.grad_fn.name()) == (device != "cpu" and shared == 4)
         return [g.cpu() for g in torch.autograd.grad(output.square().sum(), inputs)]
 
     torch.testing.assert_close(gradients(DEVICE), gradients("cpu"))

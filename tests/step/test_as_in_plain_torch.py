@@ -183,3 +183,17 @@ def test_at_stage_0_in_16_bits_the_groups_and_the_state_have_the_weights():
     assert moment.dtype == torch.float32 and job.built.state[weights[0]]["exp_avg"].equal(moment)
     steps(job, 1, first=2)
     torch.testing.assert_close(whole(job.model), expected, rtol=0, atol=0)
+
+
+def test_whole_state_that_only_one_rank_still_refers_to():
+    held = []
+
+    def with_a_mask(model):
+        [optimizer] = ALONE["trust ratio"](model)
+        weight = model.head.weight
+        optimizer.state[weight]["mask"] = torch.ones(weight.shape, device=weight.device)
+        held.extend([optimizer.state[weight]["mask"]] * RANK)
+        return [optimizer]
+
+    job = sharded(with_a_mask, stage=1)
+    assert type(job.built.state[job.model.head.weight]["mask"]) is torch.Tensor

@@ -85,6 +85,8 @@ class Observer(Watcher):
             engine.bfloat16_enabled(),
             engine.gradient_accumulation_steps(),
         )
+        seen.sequence_group = engine.sequence_parallel_size
+        seen.attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
         seen.model_bytes = sum(map(zero.full_bytes, model.parameters()))
         seen.can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
         if self._request.turn_checkpointing_on:
@@ -141,7 +143,7 @@ class Observer(Watcher):
             0,
         )
         seen.planned_steps = step.pace.position.of
-        seen.is_checkpointing = getattr(engine.module, "is_gradient_checkpointing", False)
+        seen.is_checkpointing = zero.is_checkpointing(engine.module)
         weights = list(engine.module.parameters())
         frozen = sum(zero.full_bytes(weight) for weight in weights if not weight.requires_grad)
         seen.trained_weights = sum(

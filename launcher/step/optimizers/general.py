@@ -1,6 +1,7 @@
 """Run any optimizer's own code on all ranks, over sharded weights, gradients and state."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,18 +60,28 @@ class General:
             )
 
     def take_in(self) -> None:
-        """Shard whole state of a weight's shape, as from a constructor or `load_state_dict`."""
+        """A collective. Shard whole state of a weight's shape, as from `load_state_dict`."""
         pieces, flat = self._pool.layout.pieces, self._pool.layout.flats[0]
-        for optimizer in optimizers_in(self._member.optimizer):
-            for weight, entries in optimizer.state.items():
-                is_ours = isinstance(weight, torch.Tensor) and weight in pieces
-                for name in list(entries) if is_ours and isinstance(entries, dict) else ():
-                    if _is_whole_and_unshared(entries, name, weight):
-                        tensor = cut(entries[name], self._pool.cuts_of(weight))
-                        is_short = tensor.dtype in (torch.bfloat16, torch.float16)
-                        dtype = flat.dtype if is_short and weight.dtype == tensor.dtype else None
-                        tensor.shard.local = tensor.shard.local.to(flat.device, dtype)
-                        entries[name] = type(tensor)(tensor.shard, tensor.shape)
+        states = (optimizer.state for optimizer in optimizers_in(self._member.optimizer))
+        found = [
+            (weight, entries, name)
+            for state in states
+            for weight, entries in state.items()
+            if isinstance(weight, torch.Tensor) and weight in pieces and isinstance(entries, dict)
+            for name in entries
+            if _is_whole(entries[name], weight)
+        ]
+        if not found:
+            return
+        # Garbage may still refer to a tensor on only some ranks.
+        own = [_is_unshared(entries, name) for _, entries, name in found]
+        agreed = ranks.vote(own, device=self._device, group=self._pool.layout.group)
+        for weight, entries, name in itertools.compress(found, agreed):
+            tensor = cut(entries[name], self._pool.cuts_of(weight))
+            is_short = tensor.dtype in (torch.bfloat16, torch.float16)
+            dtype = flat.dtype if is_short and weight.dtype == tensor.dtype else None
+            tensor.shard.local = tensor.shard.local.to(flat.device, dtype)
+            entries[name] = type(tensor)(tensor.shard, tensor.shape)
 
     @contextlib.contextmanager
     def _same_draws(self) -> Iterator[None]:
@@ -89,10 +100,12 @@ class General:
             generator.set_rng_state(state)
 
 
-def _is_whole_and_unshared(entries: dict[str, Any], name: str, weight: Any) -> bool:
+def _is_whole(value: Any, weight: Any) -> bool:
+    return type(value) is torch.Tensor and value.numel() > 1 and value.shape == full_shape(weight)
+
+
+def _is_unshared(entries: dict[str, Any], name: str) -> bool:
     """Whatever else refers to the tensor, or to its memory, would not see a shard change."""
-    if type(entries[name]) is not torch.Tensor or sys.getrefcount(entries[name]) > 2:
+    if sys.getrefcount(entries[name]) > 2:
         return False
-    tensor = entries[name]
-    is_alone = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
-    return is_alone and tensor.numel() > 1 and tensor.shape == full_shape(weight)
+    return torch._C._storage_Use_Count(entries[name].untyped_storage()._cdata) <= 2

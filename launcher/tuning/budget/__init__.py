@@ -1,8 +1,8 @@
 """`memory_budget`: use spare memory for speed, a block at a time.
 
 It has three uses: `weights` that stay gathered, `gradients` that are reduced once a step, and
-`activations` that need no recompute. It is given back by the end of each optimizer step, so between
-two steps the script finds the memory that it would have found without a budget.
+`activations` that need no recompute. It is given back at each optimizer step, except for frozen
+weights that fit beside the peak of a whole step.
 
 `training_planner` runs the first micro-batches with none of these, and has `meter` measure them.
 Before each later forward, `forecast` predicts its need from the sizes of its inputs, `allocation`

@@ -39,14 +39,17 @@ def choose(room: float, prices: Prices, order: Sequence[str]) -> Allocation:
     return Allocation(**counts)
 
 
-def best_first(transfer: float, recompute: float, micro_batches: int, gathers: int) -> list[str]:
+def best_first(
+    transfer: float, recompute: float, micro_batches: int, gathers: int, frozen: float = 0
+) -> list[str]:
     """`transfer` is the seconds lost for a byte that is sent, `recompute` for one not kept.
 
-    `gathers` is how often a micro-batch gathers a weight when none is kept.
+    `gathers` is how often a micro-batch gathers a weight when none is kept, and `frozen` the
+    share of the weights that stay through the step.
     """
     saved = {
         "activations": recompute * micro_batches,
-        "weights": transfer * (gathers * micro_batches - 1),
+        "weights": transfer * (gathers * micro_batches - 1 + frozen),
         "gradients": transfer * (micro_batches - 1),
     }
     return sorted(saved, key=lambda kind: -saved[kind])

@@ -12,7 +12,7 @@ from ... import console
 from ...runs import clock, compiles, recorder
 from ...runs.records import Budget, Spent
 from ...runtime import ranks
-from ...runtime.zero import OPTIMIZER, Module, full_bytes
+from ...runtime.zero import OPTIMIZER, Module, full_bytes, splits_the_model
 from ...sharding import check
 from ...sharding.model import ShardedModel
 from ..head import Head
@@ -49,8 +49,8 @@ def why_not(engine: Any, model: ShardedModel) -> str | None:
     """Ends the sentence "memory_budget is not spent"."""
     if not model.repeated:
         return "when the whole model is compiled as one"
-    if engine.mpu or engine.has_moe_layers or engine.pipeline_parallelism:
-        return "under tensor, pipeline, sequence or expert parallelism"
+    if splits_the_model(engine) or engine.pipeline_parallelism:
+        return "under tensor, pipeline or expert parallelism"
     if engine.zero_optimization_partition_weights() and engine.basic_optimizer is not None:
         optimizer = engine.optimizer
         if type(optimizer).__name__ != OPTIMIZER or optimizer.zenflow:
@@ -75,15 +75,20 @@ class TrainingPlanner:
         # Freed memory lies in pieces, so in time the largest tensor finds none that it fits in.
         self.largest = max(map(full_bytes, engine.module.parameters()), default=0)
         self.weights = self.gradients = None
-        # Below stage 3 a recompute changes no collective, so each rank chooses for itself.
-        self.votes = engine.zero_optimization_partition_weights() and ranks.world_size() > 1
-        if self.votes:
+        # Below stage 3 a recompute has no collective, unless ranks share a sequence.
+        is_sharded = engine.zero_optimization_partition_weights() and ranks.world_size() > 1
+        self.votes = is_sharded or bool(engine.mpu)
+        if is_sharded:
             self.weights = Weights(engine, model, self.micro_batches)
             self.gradients = Gradients(engine, model, self.micro_batches)
         self.meter = meter_for(model)
         # Frozen models' weights get what is left over, and stay gathered through the step.
         self.inference_planner: InferencePlanner | None = None
         self._peak_of_a_step: int | None = None
+        # That peak is final once it also has what the script does between two steps.
+        self._watches_the_gap = False
+        # How many blocks keep their frozen weights through the next step.
+        self._through_the_step = 0
         self.activations = Activations(kinds, self.meter)
         for module in self.activations.kinds:
             model.blocks[module].activations = self.activations
@@ -125,6 +130,7 @@ class TrainingPlanner:
             self.forecast = self._forecasts[self._conditions(model)]
         batch = self.current
         if batch is None:
+            self._spend(Allocation(), {})  # nothing says what this call needs
             return
         caller = id(model), torch.is_grad_enabled()
         batch.forwards[caller] += 1
@@ -151,12 +157,18 @@ class TrainingPlanner:
         self._end_micro_batch()
         self._spend(Allocation(), {})
 
+    def before_the_step(self) -> list[Any]:
+        """A collective. Gives back all but the frozen weights that it returns."""
+        self._end_micro_batch()
+        self._spend(Allocation(min(self._through_the_step, self.allocation.weights)), {})
+        return self.weights.kept_frozen() if self.weights else []
+
     def stepped(self, *, skipped: bool) -> None:
         """The optimizer's state exists only after a step that did not overflow."""
         self.has_stepped |= not skipped
         self._begins_a_step = True
         if self._peak_of_a_step is None and not (skipped or self._has_spent):
-            self._peak_of_a_step = self.meter.peak()
+            self._peak_of_a_step, self._watches_the_gap = self.meter.peak(), True
         if self._has_spent or self._overrun.bytes:
             over = self.meter.footprint() - self.limit
             if self.meter.has_run_short():
@@ -190,6 +202,9 @@ class TrainingPlanner:
         )
 
     def _begin_micro_batch(self) -> MicroBatch:
+        if self._watches_the_gap and self._peak_of_a_step:
+            self._peak_of_a_step = max(self._peak_of_a_step, self.meter.peak())
+        self._watches_the_gap = False
         held = sum(kind.held_bytes() for kind in (self.weights, self.gradients) if kind)
         base = (
             self.meter.in_use()
@@ -198,7 +213,7 @@ class TrainingPlanner:
         )
         # Later micro-batches have the earlier ones' gradients, which are no new model.
         is_first, self._begins_a_step = self._begins_a_step, False
-        if is_first and not held and self.has_stepped:
+        if is_first and self.has_stepped and not (self.gradients and self.gradients.held_bytes()):
             if self._base and base > self._base * (1 + REMEASURE_GROWTH):
                 self.measure_anew()
             self._base = base
@@ -219,7 +234,7 @@ class TrainingPlanner:
             self.activations.prices(batch.sizes, measured) if measured else [],
         )
         wanted, measure = Allocation(), bool(self.to_measure or self.must_measure or is_unknown)
-        spare = 0.0
+        spare = in_a_step = 0.0
         if measured and self.has_stepped and not measure:
             need = batch.base + measured.need(batch.sizes)
             room = self.limit * (1 - MARGIN) - self._overrun.bytes - self.largest - need
@@ -231,13 +246,12 @@ class TrainingPlanner:
                 wanted, measure = Allocation(), True
             elif self._peak_of_a_step:
                 in_a_step = self.limit * (1 - MARGIN) - self._overrun.bytes - self._peak_of_a_step
-                spare = min(
-                    room - sum(prices.of(wanted)) * (1 + OVERHEAD), in_a_step - self.largest
-                )
+                in_a_step = (in_a_step - self.largest) / (1 + OVERHEAD)
+                spare = room / (1 + OVERHEAD) - sum(prices.of(wanted))
         if not begins:
             wanted = Allocation(*map(min, wanted, self.allocation))
             self.must_measure |= measure and torch.is_grad_enabled()
-        self._spend(self._agree(wanted, max(spare, 0.0) / (1 + OVERHEAD)), batch.sizes)
+        self._spend(self._agree(wanted, spare, in_a_step), batch.sizes)
         if begins and measure:
             self.meter.watch_peak()
             batch.is_measured, batch.base = True, self.meter.in_use()
@@ -245,18 +259,26 @@ class TrainingPlanner:
         if begins:
             self._record(prices, int(batch.base + measured.transient) if measured else 0)
 
-    def _agree(self, wanted: Allocation, spare: float) -> Allocation:
-        """The least of each kind fits on every rank. The fastest transfer has no waiting in it."""
-        own = [*wanted, self.activations.transfer, self.activations.recompute, spare]
+    def _agree(self, wanted: Allocation, spare: float, in_a_step: float) -> Allocation:
+        """The least of each kind fits on every rank. The fastest transfer has no waiting in it.
+
+        `spare` bytes are left in a micro-batch, and `in_a_step` at the peak of a whole step.
+        """
+        own = [*wanted, self.activations.transfer, self.activations.recompute, spare, in_a_step]
         if self.votes:
             check.note_vote()
             with clock.phase(clock.WAITING):
                 own = ranks.vote(own, device=self.device)
-            if self.inference_planner:
-                self.inference_planner.give_frozen_models(int(own[5]))
-        gathers = self.weights.gathers if self.weights else 1
-        self._order = best_first(own[3], own[4], self.micro_batches, gathers)
-        return Allocation(*map(int, own[:3]))
+        agreed, (transfer, recompute, spare, in_a_step) = Allocation(*map(int, own[:3])), own[3:]
+        gathers, frozen = 1, 0.0
+        if self.weights:
+            gathers, frozen = self.weights.gathers, self.weights.frozen_share
+            self._through_the_step = min(self.weights.frozen_within(in_a_step), agreed.weights)
+            in_a_step -= sum(self.weights.prices[: self._through_the_step])
+        if self.votes and self.inference_planner:
+            self.inference_planner.give_frozen_models(int(max(min(spare, in_a_step), 0)))
+        self._order = best_first(transfer, recompute, self.micro_batches, gathers, frozen)
+        return agreed
 
     def _spend(self, allocation: Allocation, sizes: Sizes) -> None:
         self.allocation = allocation
@@ -314,4 +336,6 @@ class TrainingPlanner:
             Spent(kind=kind, count=count, of=total, bytes=int(size), limit=limit)
             for kind, count, total, size, limit in zip(*columns, strict=True)
         ]
-        recorder.record.budget = Budget(limit=self.limit, frugal=need, spent=spent)
+        recorder.record.budget = Budget(
+            limit=self.limit, frugal=need, spent=spent, is_auto=self.budget is None
+        )

@@ -47,7 +47,10 @@ class Weights:
         on_gpu = engine.device.type == "cuda"
         model.lead = model.lead or (Lead(BLOCKS_AHEAD * size(largest)) if on_gpu else None)
 
-        if micro_batches * self.gathers == 1:
+        # A step changes only the others.
+        self._frozen = {w for unit in self.units for w in unit if not w.requires_grad}
+
+        if micro_batches * self.gathers == 1 and not self._frozen:
             self.units = []
         elif self.gathers == 2 and _is_typed(typed, "max_reuse_distance"):
             self.units, self.limit = [], "stage3_max_reuse_distance"
@@ -63,9 +66,21 @@ class Weights:
             self.limit = "stage3_max_live_parameters"
         self.prices = list(map(size, self.units))
 
+    @property
+    def frozen_share(self) -> float:
+        return size(list(self._frozen)) / max(sum(self.prices), 1) if self.units else 0
+
     def held_bytes(self) -> int:
-        pairs = zip(self.units[: self.count], self.prices, strict=False)
-        return sum(price for unit, price in pairs if is_gathered(unit[0]))
+        return size([w for unit in self.units[: self.count] for w in unit if is_gathered(w)])
+
+    def frozen_within(self, allowance: float) -> int:
+        """How many of the units can keep their frozen weights in so many bytes."""
+        sizes = (size([w for w in unit if w in self._frozen]) for unit in self.units)
+        totals = itertools.accumulate(sizes) if self._frozen else ()
+        return sum(total <= allowance for total in totals)
+
+    def kept_frozen(self) -> list[Any]:
+        return [w for unit in self.units[: self.count] for w in unit if w in self._frozen]
 
     def keep(self, count: int) -> None:
         if count != self.count:
