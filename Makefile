@@ -11,7 +11,7 @@ MYLAUNCH := $(BIN)/mylaunch
 
 .PHONY: train submit bench lint reference test test-cluster test-download test-long gpu-bundle test-gpu test-oldest faults
 .PHONY: test-standin test-triton waits bench-estimate test-newest test-newest-part test-upstream
-.PHONY: test-architectures test-peft
+.PHONY: test-architectures test-padding test-peft
 .DEFAULT_GOAL := train
 
 $(INSTALLED): setup.py $(CONSTRAINTS) scripts/mylaunch
@@ -76,6 +76,9 @@ SWEEP := $(MYLAUNCH) --config scripts/sweep/config.yaml --log_dir build/sweep $(
 
 test-architectures: $(INSTALLED)
 	$(SWEEP) architectures $(ONLY)
+
+test-padding: $(INSTALLED)
+	$(SWEEP) padding $(ONLY)
 
 test-peft: $(INSTALLED)
 	$(SWEEP) adapters $(ONLY)

@@ -20,7 +20,7 @@ from ..runtime.zero import Module, init_suspended
 from ..sharding.block import is_past_its_hooks
 from . import collected_outputs, constants, flash_attention, kv_cache, random_ops
 from .blocks import kind, parts_beside
-from .call import BlockCall, entered
+from .call import BlockCall, current, entered
 
 Forward = Callable[..., Any]
 
@@ -152,6 +152,8 @@ def _dispatcher(name: str, module: Module, shared: Kind, outcome: coverage.Outco
             return eager(block, *args, **kwargs)
         if is_past_its_hooks(block):
             return block._call_impl(*args, **kwargs)
+        if current.runs_eager:
+            return eager(block, *args, **kwargs)
         try:
             with init_suspended():
                 return kv_cache.call(block, compiled, eager, args, kwargs)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..runtime import ranks
 from ..runtime.seams import wraps
 
 # Training and evaluation, each static then dynamic, with and without a mask, pass torch's 8.
@@ -20,6 +21,7 @@ CALLERS_CONTEXT = "context"
 
 def configure() -> None:
     import torch._dynamo
+    import torch._inductor.config
 
     dynamo = torch._dynamo.config
     if dynamo.recompile_limit == TORCH_RECOMPILE_LIMIT:
@@ -31,6 +33,9 @@ def configure() -> None:
     # This pass takes a frozen block's graph for one that holds its own backward, and then refuses
     # a checkpoint with dropout or attention in it.
     set_on_all_threads(torch._functorch.config, "remat_using_tags_for_fwd_loss_bwd_graph", False)
+    # Inductor's own generator is slower on a CPU than torch's, whose draws eager code has too.
+    if ranks.on_cpu():
+        set_on_all_threads(torch._inductor.config, "fallback_random", True)
     # A recompute must pick the graph that its forward picked, though a newer one may fit too:
     # https://github.com/pytorch/pytorch/issues/166926
     torch._C._dynamo.eval_frame._set_lru_cache(False)

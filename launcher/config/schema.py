@@ -93,6 +93,11 @@ class Tuning(Section):
         description="With checkpointing, leave the frozen layers below the first trainable one out "
         "of the backward.",
     )
+    skip_padding: bool = Field(
+        True,
+        description="Leave a batch's padding out of linear layers, MLPs and experts, once a "
+        "backward has shown that nothing reads it.",
+    )
     skip_kv_cache: bool = Field(
         True,
         description="Build no key-value cache in a training call with `labels` that asks for none.",

@@ -16,6 +16,7 @@ from ..runs import compiles
 from ..runtime.seams import replaces, wraps
 from ..runtime.zero import init_suspended
 from ..tuning.budget.activations import checkpoint_unless_kept
+from ..tuning.padding.tokens import on_the_same_tokens
 
 
 @wraps("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks", "trigger")
@@ -38,7 +39,7 @@ def eager_checkpoint(checkpoint: Any) -> Any:
     upstream = checkpoint.__wrapped__
 
     def with_the_same_graphs(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return upstream(repeatable(function, args), *args, **kwargs)
+        return upstream(on_the_same_tokens(repeatable(function, args)), *args, **kwargs)
 
     @torch._disable_dynamo
     def replacement(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ class ShardedModel:
         self._depth = 0
         # Set by the step's owner: what is entered round each call with hooks, and what comes
         # before each call of the root.
-        self.around_calls: Context = lambda *call: contextlib.nullcontext()
+        self.around_calls: list[Context] = []
         self.before_forward: Callable[[Any, dict[str, Any]], None] | None = None
 
         optional_modules = optional.find(root, optional_paths)
@@ -117,7 +117,8 @@ class ShardedModel:
     def call_begins(
         self, block: Block, contexts: contextlib.ExitStack, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        contexts.enter_context(self.around_calls(block, args, kwargs))
+        for around in self.around_calls:
+            contexts.enter_context(around(block, args, kwargs))
         if not self._depth:
             contexts.enter_context(running.below_calls(self.root.module))
         self._depth += 1

@@ -99,3 +99,19 @@ def generate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 def end_of_a_loop(original: Any, loader: Any) -> None:
     memory().loader_ended(loader)
     original(loader)
+
+
+@wraps("transformers.trainer", "Trainer.get_batch_samples", optional=True)
+def fetch_a_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """With a step's batches known, the ranks vote once on what to keep for all of them."""
+    fetched, own = (
+        original(trainer, *args, **kwargs),
+        ("training_step", "compute_loss", "_prepare_inputs"),
+    )
+    passes_them_on = all(
+        getattr(trainer, name).__module__ == "transformers.trainer" for name in own
+    )
+    engine = engine_of(trainer.model)
+    if passes_them_on and engine and (budget := step_of(engine).budget):
+        budget.announce(fetched[0])
+    return fetched

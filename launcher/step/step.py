@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,6 +35,7 @@ from ..tuning import frozen_layers, head
 from ..tuning.budget.inference_planner import Offer
 from ..tuning.budget.training_planner import TrainingPlanner, why_not
 from ..tuning.budget.weights import Weights
+from ..tuning.padding import checks as padding
 from . import job
 from .clipping import Clipping
 from .inference import Inference
@@ -55,6 +57,7 @@ class Step:
         self.model: ShardedModel | None = None
         self.compiler: Compiler | None = None
         self.head: head.Head | None = None
+        self.padding: padding.Padding | None = None
         # Only one engine that trains has one.
         self.budget: TrainingPlanner | None = None
         # There are no gradients of ours at stage 0, nor where `fallback_reason` gives a reason.
@@ -92,20 +95,33 @@ class Step:
         engine, config = self.engine, job.current().config
         self.model = model
         model.start(engine)
+        _stop_the_timers_syncs(engine)
         if zero.has_fp32_copy(engine):
             self._left_out = LeftOut(frozen)
         self._replicas = Replicas(engine)
         if config.memory_budget is not None:
             self._start_budget(model)
         if engine.zero_optimization_partition_weights():
-            model.around_calls = partial(_around_call, weakref.ref(self))
+            model.around_calls.append(partial(_around_call, weakref.ref(self)))
             if model.check and not getattr(engine.optimizer, "zenflow", False):
                 self.inference = Inference(model, memory(), self.offer)
         if config.tuning.frozen_layers and frozen_layers.stop_the_backward_at(model):
             model.root.add_hooks()
+        if config.tuning.skip_padding and self._may_skip_padding(model, dynamo):
+            self.padding = padding.Padding(model, engine.device)
+            model.around_calls.append(self.padding.around_call)
+            model.root.add_hooks()
         if model.root.has_hooks:
             model.before_forward = partial(_before_forward, weakref.ref(self))
         self.compiler = Compiler(engine, block_names, dynamo, config)
+
+    def _may_skip_padding(self, model: ShardedModel, dynamo: dict[str, Any]) -> bool:
+        """With static shapes each number of tokens would need a graph."""
+        engine = self.engine
+        is_split = engine.mpu is not None or engine.has_moe_layers or engine.pipeline_parallelism
+        is_static = dynamo.get("dynamic") is False or job.current().config.compiled_autograd
+        trains = engine.basic_optimizer is not None
+        return trains and not (is_split or is_static) and padding.suits(model)
 
     def _start_budget(self, model: ShardedModel) -> None:
         engine, config = self.engine, job.current().config
@@ -241,7 +257,8 @@ class Step:
         if is_recompute or shard_server.place.is_alone or memory().is_in_a_run:
             return
         if self._tells_the_budget and (budget := _budget()):
-            budget.before_forward(self.engine.module, {**dict(enumerate(args)), **kwargs})
+            tokens = self.padding.computed if self.padding else None
+            budget.before_forward(self.engine.module, {**dict(enumerate(args)), **kwargs}, tokens)
         if self.offer and self.offer.is_frozen:
             self.offer.weights.limit_prefetch()
 
@@ -293,6 +310,8 @@ class Step:
     def end_backward(self, by_engine: Callable[[], None]) -> None:
         """After a step's last backward the gradients are the script's to read, edit and clip."""
         is_last = self._ends_with_a_reduce()
+        if self.padding:
+            self.padding.backward_ended(is_last=is_last)
         if self._replicated and is_last:
             self._replicated.before_the_reduce()
         by_engine()
@@ -411,6 +430,8 @@ class Step:
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:
         with clock.phase(clock.OPTIMIZER), guard.plain_parameters(), zero.outside_inference_mode():
+            if self.padding:
+                self.padding.read_the_witnesses()
             self.take_in_writes()
             memory().end_run()
             frozen = self.budget.before_the_step() if self.budget else []
@@ -454,6 +475,13 @@ def step_of(engine: Any) -> Step:
     if STEP not in vars(engine):
         vars(engine)[STEP] = Step(engine)
     return vars(engine)[STEP]
+
+
+def _stop_the_timers_syncs(engine: Any) -> None:
+    """DeepSpeed waits for the device twice a micro-batch, for a throughput that it may print."""
+    is_read = engine.steps_per_print() not in (None, math.inf) or engine.autotuning_enabled()
+    if not is_read and "timers" not in engine.config:
+        engine.tput_timer.config.synchronized = False
 
 
 def _steps() -> list[Step]:

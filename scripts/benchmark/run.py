@@ -34,7 +34,7 @@ OURS = {
     "mylaunch-releasing": [
         "deepspeed.zero_optimization.stage3_param_persistence_threshold={threshold}"
     ],
-    "mylaunch-padded": ["tuning.padding=false"],
+    "mylaunch-padded": ["tuning.skip_padding=false"],
     "mylaunch-muon": [],
     "mylaunch-adafactor": [],
     "mylaunch": [],

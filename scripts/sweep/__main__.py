@@ -18,7 +18,7 @@ SECONDS = 45
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweep", choices=["architectures", "adapters"])
+    parser.add_argument("sweep", choices=["architectures", "adapters", "padding"])
     parser.add_argument("only", nargs="*", help="model types, or PEFT's methods; by default all")
     parser.add_argument("--results", type=Path, default=Path("build/sweep"))
     args = parser.parse_args()

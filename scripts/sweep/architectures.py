@@ -38,12 +38,12 @@ def _built(model_class: Any, config: Any, seed: int) -> Any:
     return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
-def _loaded(model_class: Any) -> Any:
+def loaded(model_class: Any) -> Any:
     transformers.set_seed(0)
     return model_class.from_pretrained(parity.own_folder("start"), dtype=torch.float32)
 
 
-def _in_plain_torch(model_class: Any) -> tuple[Any, Any]:
+def in_plain_torch(model_class: Any) -> tuple[Any, Any]:
     """A config that plain torch builds, saves and loads, and a batch that it trains on, if any."""
     without_a_batch, built = None, []
     for config in tiny.configs(model_class.config_class):
@@ -55,7 +55,7 @@ def _in_plain_torch(model_class: Any) -> tuple[Any, Any]:
                 continue
             built.append(count)
             _built(model_class, config, 0).save_pretrained(parity.own_folder("start"))
-            model = _loaded(model_class).train()
+            model = loaded(model_class).train()
         except Exception as error:
             print(f"No such model: {error!r}")
             continue
@@ -88,13 +88,13 @@ def _require_the_same_kind_of_start(built: Any, first: Any, second: Any) -> None
 def check(class_name: str) -> Result:
     try:
         model_class = getattr(transformers, class_name)
-        config, batch = _in_plain_torch(model_class)
+        config, batch = in_plain_torch(model_class)
     except Exception as error:
         return Result("skipped", f"plain torch: {error!r}"[:200])
     if config is None:
         return Result("skipped", "no tiny model")
     starts = [parity.copy_of(_built(model_class, config, seed)) for seed in (0, 1)]
-    plain = _loaded(model_class)
+    plain = loaded(model_class)
     # A plain load makes even a fixed table of positions trainable, and a sharded one does not.
     with torch.device("meta"):
         declared = dict(_built(model_class, config, 0).named_parameters())
@@ -108,7 +108,7 @@ def check(class_name: str) -> Result:
 
     accelerator = Accelerator()
     _require_the_same_kind_of_start(parity.copy_of(_built(model_class, config, 0)), *starts)
-    model = _loaded(model_class)
+    model = loaded(model_class)
     assert any(hasattr(weight, "ds_id") for weight in model.parameters()), "it is not sharded"
     parity.require_equal("loaded", parity.copy_of(model), before)
     if batch:

@@ -94,43 +94,53 @@ class Model(nn.Module):
         return x
 
     def require_the_last_block_released(self, _):
-        weight = self.blocks[2].norm.weight
+        weight = next(self.blocks[2].parameters())  # by its name, ZeRO-3 would gather it
         assert weight.ds_status.name == "NOT_AVAILABLE"
 
-    def forward(self, seed, labels):
+    def forward(self, seed, labels, attention_mask=None):
         choose = random.Random(seed)
-        x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(seed))
+        x = torch.randn(*labels.shape, WIDTH, generator=torch.Generator().manual_seed(seed))
         x = self.first(x.to(labels.device))
         for _ in range(choose.randrange(3) if self.draw.optional else 1):
             x = self.tower(x).tanh()
-        if x.requires_grad and self.draw.releases and hasattr(self.head.bias, "ds_id"):
+        if x.requires_grad and self.draw.releases and hasattr(next(self.parameters()), "ds_id"):
             x.register_hook(self.require_the_last_block_released)
         ways = [(), ("text",), ("image",), ("image", "text"), ("text", "text")]
         routes = [choose.choice(ways) for _ in self.blocks]
-        for block in self.blocks:
+        for block in self.blocks if self.draw.effect else ():
             block.scale.fill_(1)
         if self.draw.outer_checkpoint:
             x = checkpoint(self.through_all, x, routes, **OPTIONS)
         else:
             x = self.through_all(x, routes)
         logits = self.head(x)
-        return nn.functional.cross_entropy(logits, labels), logits
+        return nn.functional.cross_entropy(logits.view(-1, WIDTH), labels.view(-1)), logits
 
 
 def loss_of(draw, ranks):
     def loss(model, batch):
-        seed, labels = int(batch["seed"]), batch["labels"]
+        seed, inputs = int(batch["seed"]), {"labels": batch["labels"]}
+        if draw.padded:
+            # One batch in three has no pad.
+            mask = (torch.arange(3) < torch.tensor([[3], [1 + seed % 3]])).to(
+                batch["labels"].device
+            )
+            labels = batch["labels"].repeat(2, 1).masked_fill(~mask, -100)
+            inputs = {"labels": labels, "attention_mask": mask}
         if draw.evaluates and seed // ranks % 2:
             with torch.no_grad():
-                model(seed + 1000, labels=labels)
-        own, logits = model(seed, labels=labels)
+                model(seed + 1000, **inputs)
+        own, logits = model(seed, **inputs)
         if draw.reference:
             with torch.no_grad():
-                own = own + model(seed + 2000, labels=labels)[0]
+                reference = model(seed + 2000, **inputs)[0]
+            own = own + reference
         if draw.logits == "changed":
             logits[1:].view(-1).mul_(0.5)
-        is_read = draw.logits == "changed" or (draw.logits == "read by some" and seed % 3 == 1)
-        return own + logits.square().mean() if is_read else own
+            return own + logits.square().mean()
+        if draw.logits == "read by some" and seed % 3 == 1:
+            return own + (logits[mask] if draw.padded else logits).square().mean()
+        return own
 
     return loss
 
@@ -281,6 +291,7 @@ class Draw:
     hook: str
     groups: str
     cpu_collectives: bool
+    padded: bool
 
     @property
     def releases(self):
@@ -323,6 +334,7 @@ def draw(seed):
         "hook": ["", "", *HOOKS],
         "groups": ["", "", *USES_OF_GROUPS],
         "cpu_collectives": [False, True],
+        "padded": [False, True],
     }
     found = Draw(**{name: choose.choice(values) for name, values in options.items()})
     # Below stage 3 a lone write reaches the others at the step, after they have used the old value.

@@ -16,7 +16,7 @@ answers(__name__, free_memory.__name__, "FreeMemory.for_call", 0)
 
 @wraps(training_planner.__name__, "TrainingPlanner._agree")
 def keep_nothing(original: Any, planner: Any, *_: Any) -> Any:
-    return original(planner, Allocation(), 0.0, 0.0)
+    return original(planner, Allocation(), 0.0, 0.0, 0)
 
 
 @wraps(training_planner.__name__, "TrainingPlanner._record", "prices")

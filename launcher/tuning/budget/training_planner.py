@@ -1,5 +1,6 @@
 """One engine's budget: measure, agree with the other ranks, spend, and give back."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
@@ -16,6 +17,7 @@ from ...runtime.zero import OPTIMIZER, Module, full_bytes, splits_the_model
 from ...sharding import check
 from ...sharding.model import ShardedModel
 from ..head import Head
+from ..padding.tokens import MASK
 from .activations import Activations
 from .allocation import Allocation, Prices, best_first, choose
 from .forecast import Forecast, Measurement, Sizes, growth, sizes_of
@@ -31,6 +33,8 @@ MOST_REPEATS = 3
 MOST_FORWARDS = 8
 # If the memory in use at the start of a step grows by this share, a model has been added.
 REMEASURE_GROWTH = 0.1
+# Among the sizes of a call's inputs: how many of its positions are computed.
+TOKENS = "computed tokens"
 
 
 @dataclass
@@ -97,6 +101,9 @@ class TrainingPlanner:
         self.current: MicroBatch | None = None
         self.has_stepped = self.has_warned = self.must_measure = self._has_spent = False
         self._begins_a_step = True
+        # The sizes of the step's later micro-batches, and for how many the ranks have voted.
+        self._announced: list[Sizes] = []
+        self._agreed_ahead = 0
         self.measure_anew()
         self.limit, self._limit_at, self._base, self._overrun = 0, 0.0, 0, Overrun()
         self._order = best_first(1, float("inf"), self.micro_batches, 2)
@@ -107,18 +114,22 @@ class TrainingPlanner:
         for block in self._model.repeated:
             block.activations = None
 
-    def before_forward(self, model: Module, inputs: Any) -> None:
-        """Of its own model, or of another whose weights are sharded."""
+    def announce(self, batches: list[Any]) -> None:
+        """The step's micro-batches, each of which is going to be the model's arguments."""
+        self._announced = [sizes_of(batch, ()) for batch in batches[1:]]
+
+    def before_forward(self, model: Module, inputs: Any, tokens: int | None) -> None:
+        """Of its own model, or of another whose weights are sharded. It computes `tokens`."""
         is_own = model is self._model.root.module
         trains = is_own and torch.is_grad_enabled()
         # Where no weight needs a gather, one rank may evaluate alone, and must not wait.
         could_be_alone = is_own and self.weights and not self.weights.are_sharded
         if not could_be_alone or (trains and model.training):
-            self._plan(model, inputs, trains=trains)
+            self._plan(model, inputs, tokens, trains=trains)
         if is_own and self.weights:
             self.weights.limit_prefetch()
 
-    def _plan(self, model: Module, inputs: Any, *, trains: bool) -> None:
+    def _plan(self, model: Module, inputs: Any, tokens: int | None, *, trains: bool) -> None:
         begins = trains and (self.current is None or self.current.had_backward)
         if begins:
             self._end_micro_batch()
@@ -135,8 +146,12 @@ class TrainingPlanner:
         caller = id(model), torch.is_grad_enabled()
         batch.forwards[caller] += 1
         if batch.forwards.total() <= MOST_FORWARDS:
-            batch.sizes |= sizes_of(inputs, (caller, batch.forwards[caller]))
-        if (
+            key = caller, batch.forwards[caller]
+            batch.sizes |= sizes_of(inputs, key) | ({(*key, TOKENS): (tokens, 1)} if tokens else {})
+        if begins and self._agreed_ahead:
+            self._agreed_ahead -= 1
+            self._spend(self.allocation, batch.sizes)
+        elif (
             begins
             or any(self.allocation)
             or (self.votes and self.inference_planner and self.inference_planner.keeps_any())
@@ -155,11 +170,13 @@ class TrainingPlanner:
     def give_back(self) -> None:
         """A collective, if gradients are held."""
         self._end_micro_batch()
+        self._agreed_ahead = 0
         self._spend(Allocation(), {})
 
     def before_the_step(self) -> list[Any]:
         """A collective. Gives back all but the frozen weights that it returns."""
         self._end_micro_batch()
+        self._agreed_ahead, self._announced = 0, []
         self._spend(Allocation(min(self._through_the_step, self.allocation.weights)), {})
         return self.weights.kept_frozen() if self.weights else []
 
@@ -228,30 +245,26 @@ class TrainingPlanner:
     def _decide(self, batch: MicroBatch, *, begins: bool) -> None:
         measured = self.forecast.nearest(batch.sizes)
         is_unknown = measured is None or batch.forwards.total() > MOST_FORWARDS
-        prices = Prices(
-            self.weights.prices if self.weights else [],
-            self.gradients.prices if self.gradients else [],
-            self.activations.prices(batch.sizes, measured) if measured else [],
-        )
+        prices = self._prices(batch.sizes, measured)
         wanted, measure = Allocation(), bool(self.to_measure or self.must_measure or is_unknown)
         spare = in_a_step = 0.0
+        announced, self._announced, ahead = self._announced, [], 0
         if measured and self.has_stepped and not measure:
-            need = batch.base + measured.need(batch.sizes)
-            room = self.limit * (1 - MARGIN) - self._overrun.bytes - self.largest - need
-            logits = self._head.logits_bytes if self._head else 0
-            room -= logits * max(growth(batch.sizes, measured.sizes), 1)
-            wanted = choose(room / (1 + OVERHEAD), prices, self._order)
+            room = self._room(batch.base, batch.sizes, measured)
+            wanted = choose(room, prices, self._order)
             # The bound for a larger batch is far too high. Unless all fits, find out the truth.
             if growth(batch.sizes, measured.sizes) > 1 and wanted != prices.everything:
                 wanted, measure = Allocation(), True
             elif self._peak_of_a_step:
                 in_a_step = self.limit * (1 - MARGIN) - self._overrun.bytes - self._peak_of_a_step
                 in_a_step = (in_a_step - self.largest) / (1 + OVERHEAD)
-                spare = room / (1 + OVERHEAD) - sum(prices.of(wanted))
+                spare = room - sum(prices.of(wanted))
+            if begins and not measure and (for_all := self._for_all(announced, batch, wanted)):
+                wanted, spare, ahead = for_all[0], min(spare, for_all[1]), len(announced)
         if not begins:
             wanted = Allocation(*map(min, wanted, self.allocation))
             self.must_measure |= measure and torch.is_grad_enabled()
-        self._spend(self._agree(wanted, spare, in_a_step), batch.sizes)
+        self._spend(self._agree(wanted, spare, in_a_step, ahead), batch.sizes)
         if begins and measure:
             self.meter.watch_peak()
             batch.is_measured, batch.base = True, self.meter.in_use()
@@ -259,17 +272,63 @@ class TrainingPlanner:
         if begins:
             self._record(prices, int(batch.base + measured.transient) if measured else 0)
 
-    def _agree(self, wanted: Allocation, spare: float, in_a_step: float) -> Allocation:
+    def _prices(self, sizes: Sizes, measured: Measurement | None) -> Prices:
+        return Prices(
+            self.weights.prices if self.weights else [],
+            self.gradients.prices if self.gradients else [],
+            self.activations.prices(sizes, measured) if measured else [],
+        )
+
+    def _room(self, base: int, sizes: Sizes, measured: Measurement) -> float:
+        room = self.limit * (1 - MARGIN) - self._overrun.bytes - self.largest
+        logits = self._head.logits_bytes if self._head else 0
+        room -= base + measured.need(sizes) + logits * max(growth(sizes, measured.sizes), 1)
+        return room / (1 + OVERHEAD)
+
+    def _for_all(
+        self, announced: list[Sizes], first: MicroBatch, wanted: Allocation
+    ) -> tuple[Allocation, float] | None:
+        """What fits each micro-batch of the step, and what is spare then.
+
+        None unless that is all weights and gradients. With fewer, the ranks meet in any case.
+        """
+        spare = math.inf
+        if not (announced and first.sizes and self.weights and self.gradients):
+            return None
+        keys: Any = first.sizes
+        call = next(iter(keys))[:2]
+        # The Trainer adds only a number to each batch.
+        numbers = {key: size for key, size in first.sizes.items() if size == (1, 1)}
+        for own in announced:
+            shapes = numbers | {(*call, *key): size for key, size in own.items()}  # type: ignore[misc]
+            # Each position counts as computed, since a count of the pads would be a device sync.
+            counts = (*call, TOKENS) in keys and (MASK,) in own
+            sizes = shapes | ({(*call, TOKENS): (own[MASK,][0], 1)} if counts else {})
+            if not (measured := self.forecast.nearest(sizes)):
+                return None
+            room, prices = self._room(first.base, sizes, measured), self._prices(sizes, measured)
+            fits = choose(room, prices, self._order)
+            is_larger = growth(shapes, measured.sizes) > 1
+            wanted = Allocation(*map(min, wanted, fits))
+            if wanted[:2] != prices.everything[:2] or (is_larger and fits != prices.everything):
+                return None
+            spare = min(spare, room - sum(prices.of(fits)))
+        return wanted, spare
+
+    def _agree(self, wanted: Allocation, spare: float, in_a_step: float, ahead: int) -> Allocation:
         """The least of each kind fits on every rank. The fastest transfer has no waiting in it.
 
         `spare` bytes are left in a micro-batch, and `in_a_step` at the peak of a whole step.
+        `wanted` also fits the next `ahead` micro-batches.
         """
-        own = [*wanted, self.activations.transfer, self.activations.recompute, spare, in_a_step]
+        times = self.activations.transfer, self.activations.recompute
+        own = [*wanted, ahead, *times, spare, in_a_step]
         if self.votes:
             check.note_vote()
             with clock.phase(clock.WAITING):
                 own = ranks.vote(own, device=self.device)
-        agreed, (transfer, recompute, spare, in_a_step) = Allocation(*map(int, own[:3])), own[3:]
+        agreed, self._agreed_ahead = Allocation(*map(int, own[:3])), int(own[3])
+        transfer, recompute, spare, in_a_step = own[4:]
         gathers, frozen = 1, 0.0
         if self.weights:
             gathers, frozen = self.weights.gathers, self.weights.frozen_share
