@@ -40,8 +40,6 @@ class BlockCall:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.call: BlockCall | None = None
-        # Set round the one call in which a block is watched.
-        self.runs_eager = False
 
 
 current = _Thread()

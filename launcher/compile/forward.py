@@ -17,10 +17,10 @@ import torch
 from ..errors import MylaunchError
 from ..runs import compiles, coverage
 from ..runtime.zero import Module, init_suspended
-from ..sharding.block import is_past_its_hooks
+from ..sharding.block import is_past_its_hooks, runs_eager
 from . import collected_outputs, constants, flash_attention, kv_cache, random_ops
 from .blocks import kind, parts_beside
-from .call import BlockCall, current, entered
+from .call import BlockCall, entered
 
 Forward = Callable[..., Any]
 
@@ -152,7 +152,7 @@ def _dispatcher(name: str, module: Module, shared: Kind, outcome: coverage.Outco
             return eager(block, *args, **kwargs)
         if is_past_its_hooks(block):
             return block._call_impl(*args, **kwargs)
-        if current.runs_eager:
+        if runs_eager.active:
             return eager(block, *args, **kwargs)
         try:
             with init_suspended():

@@ -22,12 +22,15 @@ from typing import Any, Protocol
 import torch
 
 from ..runs import clock
+from ..runtime.callers import Scope
 from ..runtime.zero import OFFLOAD, Module, is_gathered, outside_inference_mode
 from . import barrier, nested
 from .alone import Alone
 from .weight import Turns, record_of
 
 BLOCK, REMAINING = "_mylaunch_block", "ds_grads_remaining"
+# Entered round a call of a block whose ops are being watched.
+runs_eager = Scope()
 _STEP_ID = "_PartitionedParameterCoordinator__step_id"
 
 

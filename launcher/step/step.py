@@ -108,7 +108,7 @@ class Step:
         if config.tuning.frozen_layers and frozen_layers.stop_the_backward_at(model):
             model.root.add_hooks()
         if config.tuning.skip_padding and self._may_skip_padding(model, dynamo):
-            self.padding = padding.Padding(model, engine.device)
+            self.padding = padding.Padding(model, _kinds(model), engine.device)
             model.around_calls.append(self.padding.around_call)
             model.root.add_hooks()
         if model.root.has_hooks:
@@ -152,8 +152,7 @@ class Step:
             ):
                 ranks.tell(f"memory_budget is not spent {reason}.")
             elif is_applied(keeping.__name__):
-                kinds = {block.module: kind(block.module) for block in model.repeated}
-                self.budget = TrainingPlanner(engine, model, kinds, self.head, limit)
+                self.budget = TrainingPlanner(engine, model, _kinds(model), self.head, limit)
                 self._tells_the_budget = True
         is_its_own = all(block.model is model for block in model.owners())
         can_keep = self._tells_the_budget and is_its_own and not why_not(engine, model)
@@ -482,6 +481,10 @@ def _stop_the_timers_syncs(engine: Any) -> None:
     is_read = engine.steps_per_print() not in (None, math.inf) or engine.autotuning_enabled()
     if not is_read and "timers" not in engine.config:
         engine.tput_timer.config.synchronized = False
+
+
+def _kinds(model: ShardedModel) -> dict[Any, Any]:
+    return {block.module: kind(block.module) for block in model.repeated}
 
 
 def _steps() -> list[Step]:

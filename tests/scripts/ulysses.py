@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 import sys
+from pathlib import Path
 
 import models
 import torch
@@ -12,6 +14,7 @@ from accelerate.utils import DeepSpeedSequenceParallelConfig
 from harness import DEVICE, RANK, compile_counts, distance, ours, sgd, whole
 
 WAY, LAYERS, STEPS = sys.argv[1], int(sys.argv[2]), 6
+MANUAL = Path(__file__).parents[2] / "docs/long-context.md"
 ours("tuning.head").SMALLEST_VOCABULARY = 0
 torch.manual_seed(0)
 model = models.llama(LAYERS, num_attention_heads=4, num_key_value_heads=2)
@@ -31,6 +34,8 @@ for row in rows.to(DEVICE):
     optimizer.zero_grad()
 
 if WAY == "accelerate":
+    recipe = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[-1]
+    exec(recipe, {})  # the manual's tiled MLP
     accelerator = Accelerator(parallelism_config=parallelism)
     loader = torch.utils.data.DataLoader(data)
     engine, optimizer, loader = accelerator.prepare(model, sgd(model), loader)

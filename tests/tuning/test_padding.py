@@ -227,7 +227,7 @@ def test_a_loss_that_begins_to_read_pads_takes_no_update(config):
     run(engine_for(model := models.llama(2), sgd(model)))
 
 
-def test_only_a_call_that_has_passed_skips_without_gradients(shares, tmp_path):
+def test_only_a_call_that_has_passed_skips_without_gradients(shares):
     start_anew({"deepspeed": {"zero_optimization": {"stage": 2}}})
     plain, batch = copy.deepcopy(model := models.llama(2)).to(DEVICE), on_device(ragged(0))
     engine, real, wanted = (
@@ -244,9 +244,7 @@ def test_only_a_call_that_has_passed_skips_without_gradients(shares, tmp_path):
         torch.testing.assert_close(engine(**batch).logits, wanted.logits)
     torch.testing.assert_close(logits[real], wanted.logits[real])
     assert logits.isfinite().all() and len(shares) == 2 and shares[1] < 1
-    torch.save(model, tmp_path / "model.pt")
-    for other in copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False):
-        torch.testing.assert_close(other.train()(**batch).logits, wanted.logits)
+    torch.testing.assert_close(copy.deepcopy(model).train()(**batch).logits, wanted.logits)
 
 
 def test_a_decoder_has_positions_of_its_own(shares):

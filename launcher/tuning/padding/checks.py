@@ -8,13 +8,12 @@ import contextlib
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ...compile.blocks import kind
 from ...errors import Refusal
 from ...runs import recorder
 from ...runtime import ranks
@@ -45,12 +44,12 @@ class Check:
 
 
 class Padding(NotPickled):
-    def __init__(self, model: ShardedModel, device: Any) -> None:
-        self._model, self._device, self.is_on = model, device, True
+    def __init__(self, model: ShardedModel, kinds: Mapping[Module, Hashable], device: Any) -> None:
+        """`kinds` gives each repeated module's kind."""
+        self._model, self._kinds, self._device, self.is_on = model, kinds, device, True
         self._checks: defaultdict[Any, Check] = defaultdict(lambda: Check(self._witness()))
         self._of_later_calls = self._witness()
         self._unwatched: defaultdict[Hashable, list[Module]] | None = None
-        self._kinds: dict[Block, Hashable] = {}
         self._mask: Any = None
         # How many positions the call in progress computes, if it has a mask.
         self.computed: int | None = None
@@ -101,9 +100,8 @@ class Padding(NotPickled):
             modules = [block.module for block in model.repeated]
             for module in *modules, *callable_ancestors(model.root.module, modules):
                 model.blocks[module].add_hooks()
-            for block in model.repeated:
-                self._kinds[block] = kind(block.module)
-                self._unwatched[self._kinds[block]].append(block.module)
+            for module in modules:
+                self._unwatched[self._kinds[module]].append(module)
 
     def _around_a_block(self, block: Block, tokens: Tokens, inputs: Any) -> Any:
         check = next((c for c in self._checks.values() if c.witness is tokens.witness), None)
@@ -115,10 +113,11 @@ class Padding(NotPickled):
         hidden = next((x for x in inputs if torch.is_tensor(x) and x.is_floating_point()), None)
         if hidden is None or not (hidden.requires_grad and torch.is_grad_enabled()):
             check.is_complete = False
-        if hidden is None or self._kinds[block] not in self._unwatched:
+        kind = self._kinds[block.module]
+        if hidden is None or kind not in self._unwatched:
             return contextlib.nullcontext()
         check.watched[block] = tokens
-        return self._watching(block.module, self._unwatched.pop(self._kinds[block]), hidden, tokens)
+        return self._watching(block.module, self._unwatched.pop(kind), hidden, tokens)
 
     @contextlib.contextmanager
     def _watching(

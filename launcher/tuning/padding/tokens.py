@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...compile import call
+from ...sharding.block import runs_eager
 
 MASK, IGNORED_LABEL = "attention_mask", -100
 
@@ -81,12 +81,12 @@ current = _Thread()
 
 @contextlib.contextmanager
 def computing(tokens: Tokens | None) -> Iterator[None]:
-    outer = current.tokens, call.current.runs_eager
-    current.tokens, call.current.runs_eager = tokens, bool(tokens and tokens.is_watched)
+    outer, current.tokens = current.tokens, tokens
     try:
-        yield
+        with runs_eager.entered() if tokens and tokens.is_watched else contextlib.nullcontext():
+            yield
     finally:
-        current.tokens, call.current.runs_eager = outer
+        current.tokens = outer
 
 
 def on_the_same_tokens(function: Callable[..., Any]) -> Callable[..., Any]:
