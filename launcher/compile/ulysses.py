@@ -8,11 +8,18 @@ from typing import Any
 
 import torch
 
-from ..runtime.seams import replaces
+from ..runtime.seams import replaces, wraps
+
+MODULE = "deepspeed.runtime.sequence_parallel.ulysses_sp"
 
 
-@replaces(
-    "deepspeed.runtime.sequence_parallel.ulysses_sp", "UlyssesSPAttentionHF.forward", optional=True
-)
+@replaces(MODULE, "UlyssesSPAttentionHF.forward", optional=True)
 def between_graphs(original: Any) -> Any:
     return torch.compiler.disable(original, reason="Ulysses exchanges heads with the other ranks")
+
+
+@wraps(MODULE, "UlyssesSPDataLoaderAdapter.__next__")
+def in_one_piece(original: Any, loader: Any) -> Any:
+    """A rank's part of several rows is a strided slice, and transformers' loss takes a view."""
+    batch = original(loader)
+    return {name: x.contiguous() if torch.is_tensor(x) else x for name, x in batch.items()}

@@ -93,7 +93,9 @@ def require_an_engine(original: Any, init: Any, module: Any) -> None:
     if is_called and not has_hook and any(_sharded(module)):
         module.register_forward_pre_hook(_require_weights)
     for name, buffer in module.named_buffers(recurse=False):
-        is_narrowed = buffer.dtype == init.dtype != torch.get_default_dtype()
+        is_narrowed = (
+            buffer.dtype == init.dtype and buffer.itemsize < torch.get_default_dtype().itemsize
+        )
         if is_narrowed and not buffer.is_meta and buffer.frac().any():
             _on_a_narrowed_buffer(init, f"{type(module).__name__}.{name}")
 

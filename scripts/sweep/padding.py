@@ -15,7 +15,10 @@ from . import architectures, parity
 
 def cases() -> dict[str, str]:
     def takes_a_mask(name: str) -> bool:
-        forward = getattr(getattr(transformers, name, None), "forward", lambda: None)
+        try:
+            forward = getattr(transformers, name).forward
+        except (AttributeError, ImportError):  # it needs a package that is not installed
+            return False
         return {"input_ids", "attention_mask"} <= inspect.signature(forward).parameters.keys()
 
     return {kind: name for kind, name in architectures.cases().items() if takes_a_mask(name)}

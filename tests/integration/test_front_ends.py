@@ -124,3 +124,11 @@ def test_qlora_is_sharded_as_it_loads_and_resumes(config, storage):
         merged = hf.LlamaForCausalLM.from_pretrained(f"{name}/merged")
         assert merged(**batch).loss.item() == pytest.approx(found[2], abs=0.05)
     dist.barrier()
+
+
+def test_a_bf16_checkpoint_loads_in_a_job_that_names_no_precision():
+    accelerator = Accelerator()
+    models.llama(2).bfloat16().save_pretrained("bf16-base")
+    accelerator.wait_for_everyone()
+    rotary = hf.LlamaForCausalLM.from_pretrained("bf16-base").model.rotary_emb
+    assert rotary.inv_freq.dtype == torch.float32

@@ -19,7 +19,7 @@ ours("tuning.head").SMALLEST_VOCABULARY = 0
 torch.manual_seed(0)
 model = models.llama(LAYERS, num_attention_heads=4, num_key_value_heads=2)
 plain, start = copy.deepcopy(model).to(DEVICE), whole(model)
-rows = torch.randint(models.VOCABULARY, (STEPS, 8))
+rows = torch.randint(models.VOCABULARY, (2 * STEPS, 8))
 data = [{"input_ids": row, "labels": row, "position_ids": torch.arange(8)} for row in rows]
 handler = DeepSpeedSequenceParallelConfig(
     sp_seq_length_is_variable=True, sp_attn_implementation="sdpa"
@@ -27,8 +27,8 @@ handler = DeepSpeedSequenceParallelConfig(
 parallelism = ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
 
 optimizer = sgd(plain)
-for row in rows.to(DEVICE):
-    plain(row[None], labels=row[None]).loss.backward()
+for pair in rows.to(DEVICE).split(2):
+    plain(pair, labels=pair).loss.backward()
     torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
     optimizer.step()
     optimizer.zero_grad()
@@ -37,20 +37,20 @@ if WAY == "accelerate":
     recipe = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[-1]
     exec(recipe, {})  # the manual's tiled MLP
     accelerator = Accelerator(parallelism_config=parallelism)
-    loader = torch.utils.data.DataLoader(data)
+    loader = torch.utils.data.DataLoader(data, 2)
     engine, optimizer, loader = accelerator.prepare(model, sgd(model), loader)
     for batch in loader:
         batch = {name: value.to(DEVICE) for name, value in batch.items()}
         labels = batch.pop("shift_labels")
         logits = engine(**batch).logits
         accelerator.backward(
-            torch.nn.functional.cross_entropy(logits[0], labels[0], reduction="sum") / 7
+            torch.nn.functional.cross_entropy(logits.mT, labels, reduction="sum") / 14
         )
         accelerator.clip_grad_norm_(engine.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
 else:
-    options = {"max_steps": STEPS, "per_device_train_batch_size": 1, "max_grad_norm": 0.5}
+    options = {"max_steps": STEPS, "per_device_train_batch_size": 2, "max_grad_norm": 0.5}
     options |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
     options |= {"train_sampling_strategy": "sequential", "gradient_checkpointing": True}
     options |= {"parallelism_config": parallelism, "save_steps": STEPS, "report_to": []}

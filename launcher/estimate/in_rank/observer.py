@@ -19,7 +19,7 @@ from ...runs import recorder, summary
 from ...runs.watcher import Watcher
 from ...runtime import ranks, zero
 from ...runtime.callers import is_users_file
-from ...runtime.seams import wraps
+from ...runtime.seams import changed, wraps
 from ...step import job
 from ..observation import (
     ACTIVITY_FILE,
@@ -284,9 +284,12 @@ def counted_as_buffers(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-@wraps("bitsandbytes.functional", "get_paged", "shape")
-def paged_on_the_gpu(
-    original: Any, *shape: int, dtype: Any = torch.float32, device: Any = 0
-) -> Any:
-    current().assume("The optimizer's paged state is on the GPU, though it may move to the host.")
-    return torch.empty(shape, dtype=dtype, device=device)
+@wraps("bitsandbytes.optim.optimizer", "Optimizer8bit.get_state_buffer", "p")
+def paged_on_the_gpu(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """CUDA's managed memory comes from bitsandbytes' own library, which needs a GPU."""
+    if optimizer.is_paged:
+        current().assume(
+            "The optimizer's paged state is on the GPU, though it may move to the host."
+        )
+    with changed(optimizer, "is_paged", False):
+        return original(optimizer, *args, **kwargs)
