@@ -38,6 +38,7 @@ PARTS = {
         f"{GPU_ONLY}::test_a_rank_that_stalls_is_named",
     ],
     "budget": ["tests/tuning/test_budget.py", "tests/tuning/test_head.py"],
+    "padding": ["tests/tuning/test_padding.py", "-k", "not left and (llama-3 or not more_lengths)"],
     "estimate": [GPU_ONLY, "-k", "an_estimate"],
     "benchmark-budget": ["mylaunch", "mylaunch-no-budget", "fsdp2-best"],
     "benchmark-ragged": ["mylaunch", "mylaunch-padded", "fsdp2-best"],

@@ -72,6 +72,7 @@ GAIN = {
     "eager attention": lambda: models.llama(3, attn_implementation="eager"),
     "gpt2": lambda: models.gpt2(3),
     "bert": lambda: models.bert(3),
+    "convolution": lambda: tiny("lfm2", layer_types=["conv", "full_attention", "conv"]),
     "window": lambda: tiny("mistral", sliding_window=4),
     "router loss": lambda: models.mixtral(2, output_router_logits=True, router_aux_loss_coef=0.1),
     "lora": lambda: with_lora(models.llama(3), target_modules="all-linear"),
@@ -114,7 +115,7 @@ def test_an_mlp_runs_on_the_needed_tokens_unless_a_hook_wants_the_layout():
         if number == 2:
             act.register_forward_hook(lambda *_: None)
         engine.backward(default_loss(engine, on_device(batch := ragged(0))))
-    assert seen == [(48, 24), (batch["attention_mask"].sum(), 24), (4, 12, 24)]
+    assert seen == [(48, 24), (batch["attention_mask"].sum() + 1, 24), (4, 12, 24)]
 
 
 @pytest.mark.parametrize("config", [EAGER, COMPILED], ids=["eager", "compiled"])

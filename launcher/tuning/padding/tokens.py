@@ -50,8 +50,8 @@ def _before(marks: torch.Tensor) -> torch.Tensor:
 class Tokens:
     # The positions to compute, counted through all rows.
     take: torch.Tensor
-    # By row and position, the index of its result among those. A pad gets the first one's, since
-    # a loss such as a square would have no gradient at zeros, and the check would miss it.
+    # By row and position, the index of its result among those. The last pad is computed for all.
+    # Where a model zeroes its pads, a product of two has no gradient and needs just that value.
     put: torch.Tensor
     is_pad: torch.Tensor
     # Its gradient says whether any has reached a pad, and whether any has reached a position.
@@ -63,8 +63,11 @@ class Tokens:
 
 def tokens_for(needed: torch.Tensor, witness: Any, device: Any, *, is_a_check: bool) -> Tokens:
     """A check computes every position, with the graphs that later calls use."""
-    computed = (torch.ones_like(needed) if is_a_check else needed).flatten()
-    places = (computed.cumsum(0) - 1) * computed
+    computed = (torch.ones_like(needed) if is_a_check else needed.clone()).flatten()
+    last_pad = (~needed).flatten().nonzero()[-1]
+    computed[last_pad] = True
+    places = computed.cumsum(0) - 1
+    places = places.where(computed, places[last_pad])
     on_host = computed.nonzero().flatten(), places.view(needed.shape), ~needed
     take, put, is_pad = (each.to(device, non_blocking=True) for each in on_host)
     torch._dynamo.maybe_mark_dynamic(take, 0)

@@ -94,7 +94,8 @@ class Watch(TorchFunctionMode):
             outputs = [each for each in tree_leaves(result) if torch.is_tensor(each)]
             outputs = inputs[:1] if name == "__setitem__" else [] if takes_only_a_shape else outputs
             self._saw(inputs, outputs, _is_by_token(name, args, kwargs))
-            if self.blind_spot is None and self._has_no_gradient(name, outputs):
+            is_a_rows_maximum = name == "max" and kwargs.get("dim") == -1  # as in a softmax
+            if not (self.blind_spot or is_a_rows_maximum) and self._has_no_gradient(name, outputs):
                 self.blind_spot = name
         return result
 
