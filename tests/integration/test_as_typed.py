@@ -1,5 +1,6 @@
 """What a transformers script has typed holds, or the job stops."""
 
+import deepspeed
 import models
 import peft
 import pytest
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.ranks(SHARDED)
 
 @pytest.mark.parametrize("has_an_adapter", [False, True])
 def test_a_typed_dtype_holds_without_a_precision_in_the_config(has_an_adapter):
+    deepspeed.init_distributed()
     if RANK == 0:
         models.llama(2).save_pretrained("typed")
     dist.barrier()
