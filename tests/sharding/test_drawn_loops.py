@@ -8,8 +8,8 @@ import torch
 from harness import RANK, RANKS, on_device, ours, parity, start_anew
 
 # In 135 a block's input needs a gradient on only some ranks. In 177 a block's first checkpoint
-# comes after the budget's measurements.
-SEEDS = sorted({*range(int(os.getenv("DRAWS", 40))), 135, 177})
+# comes after the budget's measurements. In 380 the next forward changes a buffer that a graph made.
+SEEDS = sorted({*range(int(os.getenv("DRAWS", 40))), 135, 177, 380})
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Padding is left out where nothing reads it, and the training is the padded one."""
 
+import contextlib
 import copy
 
 import models
@@ -171,6 +172,10 @@ def with_a_capacity(x):
     return x * (place < 12)
 
 
+def by_the_batchs_choices(choose):
+    return lambda: Own(lambda x: x * choose(x).float().mean())
+
+
 def reads_all_logits(model, batch):
     return model(**batch).logits.square().mean()
 
@@ -180,6 +185,12 @@ READERS = {
     "a mean": (lambda: Own(lambda x: x - x.mean(1, True)), default_loss, "a gradient reaches"),
     "a capacity": (lambda: Own(with_a_capacity), default_loss, "calls `"),
     "a statistic": (lambda: Own(lambda x: x / x.detach().std()), default_loss, "calls `detach`"),
+    "a maximum's place": (
+        by_the_batchs_choices(lambda x: x.max(dim=-1)[1]),
+        default_loss,
+        "`mean`",
+    ),
+    "the top two": (by_the_batchs_choices(lambda x: x.topk(2)[1]), default_loss, "`mean`"),
 }
 
 
@@ -226,6 +237,27 @@ def test_a_loss_that_begins_to_read_pads_takes_no_update(config):
     assert all(map(torch.equal, shards(model), before))
     start_anew(config, "tuning.skip_padding=false")
     run(engine_for(model := models.llama(2), sgd(model)))
+
+
+@pytest.mark.parametrize("config", [EAGER, COMPILED], ids=["eager", "compiled"])
+@pytest.mark.parametrize("reads_pads", [False, True])
+def test_autograd_grad_is_checked_too(config, reads_pads):
+    def step(is_probed):
+        output = engine(inputs_embeds=embedded, **batch)
+        if is_probed:
+            probed = output.logits if reads_pads else output.logits[batch["attention_mask"] > 0]
+            torch.autograd.grad(probed.square().sum(), embedded, retain_graph=True)
+        engine.backward(output.loss)
+        engine.step()
+
+    start_anew(config, "deepspeed.zero_optimization.stage=2")
+    engine, batch = engine_for(model := models.llama(2), sgd(model)), on_device(ragged(0))
+    shape = *batch.pop("input_ids").shape, model.config.hidden_size
+    embedded = torch.randn(shape, device=DEVICE, requires_grad=True)
+    step(is_probed=False)
+    with refused("skip_padding=false") if reads_pads else contextlib.nullcontext():
+        step(is_probed=True)
+    assert engine.global_steps == 2 - reads_pads
 
 
 def test_only_a_call_that_has_passed_skips_without_gradients(shares):
@@ -276,8 +308,30 @@ def test_the_budget_counts_the_tokens_that_are_computed():
     assert counts == [48, batch["attention_mask"].sum()]
 
 
-@pytest.mark.parametrize("room", [None, 0])
-def test_ranks_vote_once_for_the_batches_that_the_trainer_has_fetched(room, monkeypatch, tmp_path):
+def by_the_trainer(model, rows, callbacks, **options):
+    return hf.Trainer(model, hf.TrainingArguments(**options), None, rows, callbacks=callbacks)
+
+
+def by_trl(model, rows, callbacks, **options):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    texts = [row["input_ids"][row["attention_mask"] > 0].tolist() for row in rows]
+    return trl.SFTTrainer(
+        model,
+        trl.SFTConfig(bf16=False, **options),
+        train_dataset=datasets.Dataset.from_dict({"input_ids": texts}),
+        processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end"),
+        callbacks=callbacks,
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "room"), [(by_the_trainer, None), (by_the_trainer, 0), (by_trl, None)]
+)
+def test_ranks_vote_once_for_the_batches_that_the_trainer_has_fetched(build, room, monkeypatch):
     from tests.tuning.test_budget import limit_room
 
     start_anew(EAGER | {"memory_budget": "auto"})
@@ -292,8 +346,8 @@ def test_ranks_vote_once_for_the_batches_that_the_trainer_has_fetched(room, monk
 
     rows = [{name: value[0] for name, value in ragged(n).items()} for n in range(64)]
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 5}
-    arguments = hf.TrainingArguments(tmp_path, **options, save_strategy="no", report_to=[])
-    hf.Trainer(models.llama(2), arguments, train_dataset=rows, callbacks=[Counting()]).train()
+    options |= {"output_dir": "votes", "save_strategy": "no", "report_to": []}
+    build(models.llama(2), rows, [Counting()], **options).train()
     assert by_step[0] == 4 and by_step[-1] == (1 if room is None else 4)
 
 

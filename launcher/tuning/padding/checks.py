@@ -18,6 +18,7 @@ from ...errors import Refusal
 from ...runs import recorder
 from ...runtime import ranks
 from ...runtime.zero import Module, NotPickled, callable_ancestors, outside_inference_mode
+from ...sharding import probing
 from ...sharding.block import Block
 from ...sharding.model import ShardedModel
 from . import layers
@@ -170,7 +171,9 @@ class Padding(NotPickled):
 
     @outside_inference_mode()
     def _witness(self) -> torch.Tensor:
-        return torch.zeros(2, dtype=torch.float32, device=self._device, requires_grad=True)
+        witness = torch.zeros(2, dtype=torch.float32, device=self._device, requires_grad=True)
+        probing.witnesses[witness] = True
+        return witness
 
 
 def suits(model: ShardedModel) -> bool:

@@ -43,6 +43,8 @@ class Watch(TorchFunctionMode):
         self._block, self._shape, self._had_gradients = block, shape, torch.is_grad_enabled()
         # The tensors that a pad's value may reach, with the number of the op that made each.
         self._made, self._ops = WeakTensorKeyDictionary({hidden: 0}), 0
+        # Those among them that no gradient goes back through, such as a token's experts.
+        self._choices = WeakTensorKeyDictionary()
         self._open: list[_Open] = []
         self._within_known = 0
         # For the path of each module that was called: whether it may leave the padding out.
@@ -94,8 +96,7 @@ class Watch(TorchFunctionMode):
             outputs = [each for each in tree_leaves(result) if torch.is_tensor(each)]
             outputs = inputs[:1] if name == "__setitem__" else [] if takes_only_a_shape else outputs
             self._saw(inputs, outputs, _is_by_token(name, args, kwargs))
-            is_a_rows_maximum = name == "max" and kwargs.get("dim") == -1  # as in a softmax
-            if not (self.blind_spot or is_a_rows_maximum) and self._has_no_gradient(name, outputs):
+            if not self.blind_spot and self._has_no_gradient(name, inputs, outputs, kwargs):
                 self.blind_spot = name
         return result
 
@@ -109,18 +110,25 @@ class Watch(TorchFunctionMode):
         for output in filter(torch.is_tensor, outputs):
             self._made.setdefault(output, self._ops)
 
-    def _has_no_gradient(self, name: str, outputs: list[torch.Tensor]) -> bool:
+    def _has_no_gradient(self, name: str, inputs: Any, outputs: Any, kwargs: Any) -> bool:
         # An autograd function has a backward of its own, and turns both modes off.
         is_in_no_grad = torch._C._is_fwd_grad_enabled() and not torch.is_grad_enabled()
         if name in ("__bool__", "__int__", "__float__") or name in WITHOUT_A_GRADIENT:
             return torch._C._is_fwd_grad_enabled() or name not in ("detach", "data")
         if outputs and is_in_no_grad and self._had_gradients:
             return True
-        choices = [t for t in outputs if not (t.is_floating_point() or t.is_complex())]
-        if name in ROUTING:
-            return not all(self._has_a_row_a_token(each) for each in choices)
-        # Attention kernels also return the state of their generator.
-        return bool(choices) and "attn" not in name and "attention" not in name
+        sources = [each in self._choices for each in inputs if each in self._made]
+        choices = [
+            t for t in outputs if all(sources) or not (t.is_floating_point() or t.is_complex())
+        ]
+        self._choices.update((each, True) for each in choices)
+        if name in ROUTING or (name in POINTWISE and any(sources)):
+            return not all(map(self._has_a_row_a_token, outputs if any(sources) else choices))
+        # A softmax drops a maximum's indices, and attention also returns a generator's state.
+        is_idle = (
+            (name == "max" and kwargs.get("dim") == -1) or "attn" in name or "attention" in name
+        )
+        return bool(outputs and any(sources)) or bool(choices and not is_idle)
 
     def _has_the_layout(self, x: Any) -> bool:
         return torch.is_tensor(x) and x.dim() == 3 and x.shape[:2] == self._shape
