@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEVICE, RANKS, whole
+from harness import DEVICE, RANKS, refused, whole
 from loops import Net, assert_same, sharded, steps
 
 pytestmark = pytest.mark.ranks({})
@@ -25,6 +25,35 @@ def test_an_alias_from_before_prepare(stage):
         return read.clone()
 
     assert_same(loop, build=with_aliases, stage=stage)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_tensor_that_spans_several_weights_stops_when_it_is_used(stage):
+    def from_a_vector():
+        model = Net().to(DEVICE)
+        model.vectors = [torch.nn.utils.parameters_to_vector(model.parameters()).detach()]
+        torch.nn.utils.vector_to_parameters(model.vectors[0], model.parameters())
+        return model
+
+    steps(job := sharded(build=from_a_vector, stage=stage), 1)
+    with refused("test_aliases.py", "Give the model a clone"):
+        job.model.vectors[0].mul_(2)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="A weight on a GPU has no NumPy array.")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_write_to_an_early_numpy_array_is_an_error(stage):
+    def with_arrays():
+        model = Net()
+        shared = model.head.weight.detach().numpy()
+        model.arrays = {"rows": (shared[0], shared[1:]), "copy": shared.copy()}
+        return model
+
+    steps(job := sharded(build=with_arrays, stage=stage), 1)
+    job.model.arrays["copy"][0] = 1
+    for array in job.model.arrays["rows"]:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
 
 
 def test_a_write_through_an_early_alias_reaches_the_fp32_copy():
