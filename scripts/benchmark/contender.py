@@ -6,6 +6,7 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,8 @@ def accelerate_script(workload: Workload, args: argparse.Namespace) -> Contender
         with accelerator.accumulate(model):
             loss = workload.loss(model, batch)
             accelerator.backward(loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), CLIPPING)
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -111,13 +114,31 @@ def compiled_for_training(forward: Any) -> Any:
     return lambda *a, **k: (forward if k.get("past_key_values") is not None else compiled)(*a, **k)
 
 
+def without_padding() -> Any:
+    """TRL's `padding_free` joins a batch's texts into one row."""
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    collator = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
+
+    def collate(batch: Batch) -> Batch:
+        names, lengths = ("input_ids", "labels"), batch["attention_mask"].sum(1).tolist()
+        texts = [
+            {n: batch[n][row, :end].tolist() for n in names} for row, end in enumerate(lengths)
+        ]
+        joined = collator(texts)
+        return {name: joined[name].to(DEVICE) for name in (*names, "position_ids")}
+
+    return collate
+
+
 def plain_torch(workload: Workload, args: argparse.Namespace) -> Contender:
     """FSDP2 as it comes or with all that memory can buy, or no sharding and no recompute."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     dist.init_process_group("nccl" if ON_GPU else "gloo")
-    is_at_its_best = args.contender == "fsdp2-best"
+    is_at_its_best = args.contender in ("fsdp2-best", "fsdp2-padding-free")
+    collate = without_padding() if args.contender == "fsdp2-padding-free" else dict
     with DEVICE:
         model = workload.build(checkpointed=args.contender == "fsdp2")
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
@@ -141,7 +162,7 @@ def plain_torch(workload: Workload, args: argparse.Namespace) -> Contender:
         if is_at_its_best:
             model.set_requires_gradient_sync(is_last)
             model.set_reshard_after_backward(is_last)
-        loss = workload.loss(model, batch, use_cache=False)
+        loss = workload.loss(model, collate(batch), use_cache=False)
         (loss / workload.micro_batches).backward()
         if is_last:
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
@@ -203,7 +224,8 @@ def print_profile(step: Step, batches: list[Batch]) -> None:
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     if ON_GPU:
         torch.cuda.set_device(DEVICE)
-    workload = WORKLOADS[args.workload]
+    dtype = torch.bfloat16 if args.dtype == "bf16" else torch.float32
+    workload = replace(WORKLOADS[args.workload], dtype=dtype)
     torch.manual_seed(0)
     model, step = BUILDERS.get(args.contender.partition("-")[0], stock)(workload, args)
     torch.backends.cuda.matmul.allow_tf32 = True  # accelerate turns it on with compile

@@ -5,6 +5,7 @@ that a machine that drifts favours nobody.
 """
 
 import argparse
+import importlib.util
 import json
 import operator
 import os
@@ -40,7 +41,7 @@ OURS = {
     "mylaunch": [],
     "mylaunch-half": [],
 }
-CONTENDERS = [*STOCK, *OURS, "fsdp2", "fsdp2-best", "unsharded"]
+CONTENDERS = [*STOCK, *OURS, "fsdp2", "fsdp2-best", "fsdp2-padding-free", "unsharded"]
 FOR_FINE_TUNES = ("mylaunch-least", "mylaunch-half", "mylaunch-padded")
 # ZeRO-3 records its order of modules in the first step and begins to prefetch in the second.
 # DeepCompile recompiles once more, after five.
@@ -196,6 +197,8 @@ def compete(args: argparse.Namespace, workload: str, dtype: str, runs: list[Any]
     work, rounds, passed = WORKLOADS[workload], Rounds(), True
     has_choices = work.is_fine_tune or work.generated
     names = [name for name in args.contenders if has_choices or name not in FOR_FINE_TUNES]
+    if not (work.median_length and importlib.util.find_spec("trl")):
+        names = [name for name in names if name != "fsdp2-padding-free"]
     with tempfile.TemporaryDirectory() as folder:
         if work.adapter == "qlora":
             replace(work, adapter="").build().bfloat16().save_pretrained(f"{folder}/base")

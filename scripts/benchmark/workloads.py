@@ -32,6 +32,8 @@ class Workload:
     has_a_reference: bool = False
     # Texts of log-normal length with this median, padded to a batch's longest.
     median_length: int = 0
+    # What a base in 4 bits computes in.
+    dtype: torch.dtype = torch.float32
 
     def batch(self, generator: torch.Generator) -> Batch:
         ids = torch.randint(2048, (self.sequences, self.length), generator=generator)
@@ -53,7 +55,7 @@ class Workload:
         model_class = getattr(transformers, self.architecture)
         config = model_class.config_class(**self.config)
         if self.adapter == "qlora":
-            model = model_class.from_pretrained(os.environ[BASE], **in_4_bits())
+            model = model_class.from_pretrained(os.environ[BASE], **in_4_bits(self.dtype))
         else:
             model = model_class._from_config(config)
         if self.is_fine_tune and checkpointed:
@@ -73,13 +75,13 @@ class Workload:
         return torch.nn.functional.softplus(loss - reference)
 
 
-def in_4_bits() -> dict[str, Any]:
+def in_4_bits(dtype: torch.dtype = torch.bfloat16) -> dict[str, Any]:
     """The options of `from_pretrained`."""
     from transformers import BitsAndBytesConfig
 
-    dtypes = dict.fromkeys(("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage"), torch.bfloat16)
+    dtypes = dict.fromkeys(("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage"), dtype)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **dtypes)
-    return {"dtype": torch.bfloat16, "quantization_config": config}
+    return {"dtype": dtype, "quantization_config": config}
 
 
 def small_llama(layers: int) -> Workload:
