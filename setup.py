@@ -27,6 +27,7 @@ setup(
         "filelock>=3.12",
         "hjson>=3.1",
         "huggingface-hub>=1",
+        "numpy>=1.24",
         "packaging>=23",
         "psutil>=7.2",
         "pydantic>=2.7,<3",

@@ -29,9 +29,9 @@ def _activate(job: Job, *, supervised: bool) -> None:
 
         in_rank.begin()
     elif TRIAL_VARIABLE in os.environ:
-        from .estimate import in_rank
+        from . import isolation
 
-        in_rank.keep_to_this_machine(tempfile.gettempdir())
+        isolation.in_rank(tempfile.gettempdir())
     activate(job.plan, supervised=supervised)
 
 

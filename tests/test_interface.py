@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "config": set(),
     "runtime": set(),
     "standin": set(),
+    "isolation": {"runtime"},
     "runs": {"config", "runtime"},
     "supervision": {"config", "runtime", "runs"},
     "cluster": {"config", "supervision"},
@@ -23,14 +24,16 @@ MAY_IMPORT = {
     "compile": {"config", "runtime", "runs", "sharding"},
     "tuning": {"config", "runtime", "runs", "sharding"},
     "tensors": {"runtime", "runs", "sharding"},
+    "libraries": {"runtime", "runs", "tensors"},
     "checkpoints": {"runtime", "runs", "sharding", "tensors"},
     "step": {"config", "runtime", "runs", "sharding", "tensors", "compile", "tuning"}
     | {"checkpoints"},
     "integration": {"config", "runtime", "runs", "sharding", "tensors", "compile", "tuning"}
-    | {"checkpoints", "step"},
+    | {"checkpoints", "step", "libraries"},
     "estimate": {"config", "runtime", "runs", "supervision", "cluster", "standin", "tuning"}
-    | {"step"},
-    "cli": {"config", "runs", "cluster", "compile", "checkpoints", "integration", "estimate"},
+    | {"step", "isolation"},
+    "cli": {"config", "runs", "cluster", "compile", "checkpoints", "integration", "estimate"}
+    | {"isolation"},
 }
 
 

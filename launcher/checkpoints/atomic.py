@@ -32,8 +32,12 @@ def writes_at_once(engine: Any) -> bool:
     return type(engine.checkpoint_engine).__name__ == "TorchCheckpointEngine"
 
 
-def is_deepspeeds(path: Path) -> bool:
-    return path.name.endswith("_states.pt") or path.match(frozen.FILE.format("*", "*"))
+def carry_over(old: Path, new: Path) -> None:
+    """Move the files that the script has put into an earlier checkpoint's folder."""
+    for path in old.iterdir():
+        is_deepspeeds = path.name.endswith("_states.pt") or path.match(frozen.FILE.format("*", "*"))
+        if not (is_deepspeeds or (new / path.name).exists()):
+            path.rename(new / path.name)
 
 
 @contextlib.contextmanager
@@ -77,9 +81,7 @@ def _take_its_place(draft: Path, folder: Path) -> bool:
     except FileNotFoundError:
         return False
     if folder.exists():
-        for path in folder.iterdir():
-            if not (is_deepspeeds(path) or (whole / path.name).exists()):
-                path.rename(whole / path.name)  # the script has put it there
+        carry_over(folder, whole)
         shutil.rmtree(previous, ignore_errors=True)
         folder.rename(previous)
     whole.rename(folder)

@@ -20,6 +20,8 @@ from .headers import header_of
 SHARE = 0.9
 # How long the ranks may be apart. One that waits in vain loads the model alone, and whole.
 PATIENCE_SECONDS = 300
+# On a weight that was sharded before the script had said what precision it trains in.
+SHARDED = "_mylaunch_sharded_early"
 _loads: Counter[str] = Counter()
 
 

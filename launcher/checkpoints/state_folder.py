@@ -113,9 +113,7 @@ def _move_in(save: Path, folder: Path) -> None:
     """Each step can be made again."""
     for path in sorted(save.iterdir()):
         if path.is_dir() and (folder / path.name).is_dir():
-            for old in (folder / path.name).iterdir():
-                if not (atomic.is_deepspeeds(old) or (path / old.name).exists()):
-                    old.rename(path / old.name)  # the script has put it there
+            atomic.carry_over(folder / path.name, path)
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)
     save.rmdir()

@@ -26,14 +26,14 @@ def main(argv: list[str]) -> int:
     if args.steps < 2:
         raise Refusal("--steps must be 2 or more: the first step compiles, and is not timed.")
     job = job_from(args)
-    from ..cluster import isolation
+    from ..isolation import kernel
     from ..runs import comparison
     from ..runs.directory import RUNS, new_run_name
 
     launch = job.plan.config.launch
     if launch.nnodes not in ("auto", 1) or launch.hostfile:
         raise Refusal("compare runs on one node. Pass --nnodes 1, and no hostfile.")
-    isolation.require(unprotected=args.unprotected)
+    kernel.require(unprotected=args.unprotected)
     folder = Path(launch.run_dir or RUNS / f"{new_run_name()}-compare")
     eager = _trial(job, folder / "eager", args.steps, {("dynamo", "backend"): "no"})
     compiled = _trial(job, folder / "compiled", args.steps, {})
@@ -83,23 +83,23 @@ def _trial(
 
 def _run_isolated(job: "Job", folder: Path) -> int:
     """Only its records, what it compiles and what it downloads from the Hub outlast it."""
-    from ..cluster import isolation
     from ..cluster.layout import Layout
     from ..cluster.node import entry_point, run_here
     from ..config.compile_cache import folder_for
+    from ..isolation import kernel
 
-    kept = [folder, folder_for(job.plan), isolation.hugging_face_caches()[isolation.HUB]]
+    kept = [folder, folder_for(job.plan), kernel.hugging_face_caches()[kernel.HUB]]
     for path in kept:
         with contextlib.suppress(OSError):
             path.mkdir(parents=True, exist_ok=True)
 
     def run() -> int:
-        isolation.enter(Path(scratch), list(filter(Path.is_dir, kept)))
+        kernel.enter(Path(scratch), list(filter(Path.is_dir, kept)))
         return run_here(job, Layout.of(job))
 
     prefix = "mylaunch-compare-"
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as scratch:
-        return isolation.in_a_child(entry_point(run))
+        return kernel.in_a_child(entry_point(run))
 
 
 def _processor_seconds() -> tuple[float, float]:

@@ -51,15 +51,15 @@ def estimate(
     job: "Job", parser: Parser, argv: list[str], *, as_json: bool = False, suggest: bool = True
 ) -> bool:
     """Prints the estimate, and returns whether the job may fit."""
-    from ..cluster import isolation
     from ..estimate import remedies, screen, trial
     from ..estimate.target import target_of
     from ..estimate.verdict import Verdict
+    from ..isolation import kernel
 
     args = parser.parse_args(argv)
     _refuse_nvme(job)
     target = target_of(job, args.gpu)
-    isolation.require(unprotected=args.unprotected)
+    kernel.require(unprotected=args.unprotected)
     # As an exception, so that the trials end and their folders go.
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -33,6 +33,9 @@ def configure() -> None:
     # This pass takes a frozen block's graph for one that holds its own backward, and then refuses
     # a checkpoint with dropout or attention in it.
     set_on_all_threads(torch._functorch.config, "remat_using_tags_for_fwd_loss_bwd_graph", False)
+    # Without this, `retain_graph=True` fails once a backward has run without it. A graph is one
+    # block, so reusing its saved tensors would save little.
+    set_on_all_threads(torch._functorch.config, "donated_buffer", False)
     # Inductor's own generator is slower on a CPU than torch's, whose draws eager code has too.
     if ranks.on_cpu():
         set_on_all_threads(torch._inductor.config, "fallback_random", True)

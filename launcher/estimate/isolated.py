@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from ..cluster import isolation
 from ..config.plan import Job
+from ..isolation import kernel
 from ..runs.records import ESTIMATE_VARIABLE
 from ..supervision.rank_variables import JOB_VARIABLE, RANK_COMMAND, job_file
 
@@ -15,5 +15,5 @@ def main() -> int:
     # An isolated process cannot open the files of one that is not.
     job = Job.from_json(json.loads(Path(os.environ[JOB_VARIABLE]).read_bytes()))
     os.environ[JOB_VARIABLE] = job_file(job)
-    isolation.enter(folder, [])
+    kernel.enter(folder, [])
     os.execv(RANK_COMMAND[0], RANK_COMMAND)

@@ -12,6 +12,6 @@ Data flows one way. Read the modules in this order:
     engine       hands it to the engine, and calls the other features
 
 The rest serves those. `checks` holds a config to the installed libraries, `autos` fills what is
-left open, and `script_compile` takes in a script's own `torch.compile`. `nested_init`, `cpu_ranks`
-and `pickling` mend what would break a correct script.
+left open, and `script_compile` takes in a script's own `torch.compile`. `building` and
+`nested_init` decide when a model is built sharded, and `compiling` surrounds each compile.
 """

@@ -16,13 +16,13 @@ import torch
 from ..config.batches import ACCUMULATION
 from ..config.settings import AUTO, Setting, Settings, explicit, flatten
 from ..errors import Refusal
+from ..libraries.device import name_the_device
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
 from ..step.prepared_optimizers import PreparedOptimizers
 from ..step.step import step_of
 from . import script_compile, session
-from .device import name_the_device
 from .engine import fill_auto_sizes
 from .resolve import PRECISION
 

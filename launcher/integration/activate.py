@@ -11,9 +11,9 @@ from collections.abc import Callable
 from ..compile import cache
 from ..config.plan import Plan
 from ..errors import Refusal
+from ..libraries.device import name_the_device
 from ..runtime import ranks
 from . import patches, session
-from .device import name_the_device
 
 
 def activate(plan: Plan, *, supervised: bool = False) -> None:

@@ -22,8 +22,6 @@ from ..runtime.seams import bind, replaces, wraps
 from . import session
 
 MODULE = "transformers.modeling_utils"
-# On a weight that was sharded before the script had said what precision it trains in.
-SHARDED_EARLY = "_mylaunch_sharded_early"
 
 
 @dataclass
@@ -137,7 +135,7 @@ def _will_shard() -> bool:
 def cast_as_if_whole(engine: Any) -> None:
     """DeepSpeed casts and moves a whole model, and leaves one that has a sharded weight alone."""
     weights = list(engine.module.parameters())
-    if not sum(vars(weight).pop(SHARDED_EARLY, False) for weight in weights):
+    if not sum(vars(weight).pop(early.SHARDED, False) for weight in weights):
         return
     half = torch.bfloat16 if engine.bfloat16_enabled() else torch.float16
     for weight in weights if engine.bfloat16_enabled() or engine.fp16_enabled() else ():

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints import pickling
 from ..compile.blocks import find_blocks, repeated
 from ..config.agreement import agree
 from ..config.settings import AUTO
@@ -30,7 +31,7 @@ from ..step.step import step_of
 from ..tensors import aliases, unfreezing
 from ..tuning import allocator, sizes
 from ..tuning.optimizer import fuse
-from . import autos, patches, pickling, replaced, script_compile, session
+from . import autos, patches, replaced, script_compile, session
 from .resolve import Resolved, is_issued
 
 _engine_numbers = itertools.count()

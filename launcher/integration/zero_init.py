@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints import loading, own_part
+from ..checkpoints import early, loading, own_part
 from ..errors import Refusal
 from ..runs import recorder
 from ..runtime import ranks
@@ -177,6 +177,6 @@ def offer_each_shard(original: Any, init: Any, parameter: Any) -> None:
     with own_part.sharding(parameter):
         original(init, parameter)
     if building.early_dtype():
-        vars(parameter)[building.SHARDED_EARLY] = True
+        vars(parameter)[early.SHARDED] = True
     shard_server.offer(parameter, session.current().plan.config.launch.timeout)
     guard.add(parameter)

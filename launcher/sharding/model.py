@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..runtime import ranks
@@ -136,14 +136,6 @@ class ShardedModel:
     @property
     def is_running(self) -> bool:
         return self._depth > 0
-
-    @contextlib.contextmanager
-    def run_by(self, alone: Alone | None) -> Iterator[None]:
-        outer, self.alone = self.alone, alone
-        try:
-            yield
-        finally:
-            self.alone = outer
 
     def note_use(self, block: Block) -> None:
         if self.check and block.use is not None:

@@ -5,10 +5,12 @@ https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/utils.py
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..errors import Refusal
 from ..runtime.callers import in_script
@@ -19,6 +21,8 @@ from ..runtime.zero import name_of
 _is_probing = False
 # The call that has made a graph of a backward under ZeRO-3, until the next backward has ended.
 _second_order: str | None = None
+# Leaves that get their gradient also in a backward that asks only for those of others.
+witnesses = WeakTensorKeyDictionary()
 
 
 def is_probing() -> bool:
@@ -27,7 +31,7 @@ def is_probing() -> bool:
 
 @contextlib.contextmanager
 def around_autograd(
-    inputs: Iterable[Any], *, accumulates: bool, creates_graph: Any
+    roots: Iterable[Any], inputs: Iterable[Any], *, accumulates: bool, creates_graph: Any
 ) -> Iterator[None]:
     global _is_probing, _second_order
     for weight in () if accumulates else inputs:
@@ -39,7 +43,8 @@ def around_autograd(
             )
     outer, _is_probing = _is_probing, not accumulates
     try:
-        yield
+        with _serving_the_witnesses(roots if inputs and witnesses else ()):
+            yield
     except RuntimeError as error:
         if _second_order is None or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -51,6 +56,32 @@ def around_autograd(
         _is_probing = outer
         if creates_graph or accumulates:
             _second_order = in_script("create_graph=True") if creates_graph else None
+
+
+@contextlib.contextmanager
+def _serving_the_witnesses(roots: Iterable[Any]) -> Iterator[None]:
+    """A node that runs makes all its gradients, and autograd drops those that nobody asks for."""
+
+    def accumulate(leaf: torch.Tensor, place: int, made: Any, _: Any) -> None:
+        if (new := made[place]) is not None:
+            leaf.grad = new.detach() + (0 if leaf.grad is None else leaf.grad)
+
+    with contextlib.ExitStack() as hooks:
+        for node in nodes_below([r.grad_fn if torch.is_tensor(r) else r.node for r in roots]):
+            for place, (earlier, _) in enumerate(node.next_functions):
+                if (leaf := getattr(earlier, "variable", None)) is not None and leaf in witnesses:
+                    hook = functools.partial(accumulate, leaf, place)
+                    hooks.enter_context(node.register_hook(hook))
+        yield
+
+
+def nodes_below(roots: list[Any]) -> set[Any]:
+    nodes: set[Any] = set()
+    while roots:
+        if (node := roots.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            roots += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 @wraps("deepspeed.runtime.utils", "OutputBackwardHookManager._make_backward_hook")

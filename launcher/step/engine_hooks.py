@@ -17,6 +17,9 @@ from ..sharding.block import block_of
 from ..tensors import guard
 from .step import make_room_for_a_model, memory, step_of
 
+# The trainers that give the model each batch as it is.
+PASS_BATCHES_ON = "transformers.trainer", "trl.trainer.sft_trainer"
+
 
 @wraps(ENGINE, "DeepSpeedEngine.__init__")
 def build(original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -104,13 +107,9 @@ def end_of_a_loop(original: Any, loader: Any) -> None:
 @wraps("transformers.trainer", "Trainer.get_batch_samples", optional=True)
 def fetch_a_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """With a step's batches known, the ranks vote once on what to keep for all of them."""
-    fetched, own = (
-        original(trainer, *args, **kwargs),
-        ("training_step", "compute_loss", "_prepare_inputs"),
-    )
-    passes_them_on = all(
-        getattr(trainer, name).__module__ == "transformers.trainer" for name in own
-    )
+    fetched = original(trainer, *args, **kwargs)
+    methods = trainer.training_step, trainer.compute_loss, trainer._prepare_inputs
+    passes_them_on = all(method.__module__ in PASS_BATCHES_ON for method in methods)
     engine = engine_of(trainer.model)
     if passes_them_on and engine and (budget := step_of(engine).budget):
         budget.announce(fetched[0])

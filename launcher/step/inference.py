@@ -15,6 +15,7 @@ import torch
 from .. import console
 from ..runtime import ranks
 from ..runtime.callers import in_script
+from ..runtime.seams import changed
 from ..runtime.zero import GATHERED_BY_SCRIPT, NEGLIGIBLE, full_bytes, is_gathered
 from ..sharding.alone import Alone
 from ..sharding.block import Block, is_kept
@@ -112,7 +113,7 @@ class Inference:
                 self._memory.before_call_without_gradients(self._offer, block, inputs)
             # Outside a run, the call may yet have to give back what training has kept.
             needs_no_hooks = self._memory.is_in_a_run and self._has_all()
-            with self._model.run_by(Alone(None) if needs_no_hooks else None):
+            with changed(self._model, "alone", Alone(None) if needs_no_hooks else None):
                 yield
 
     def _token_alone(self, alone: Alone, block: Block, inputs: Any) -> Any:
@@ -128,17 +129,16 @@ class Inference:
 
     @contextlib.contextmanager
     def _run_alone(self, alone: Alone) -> Iterator[None]:
-        with _on_this_rank_only(True), guard.plain_parameters(), self._model.run_by(alone):
+        with (
+            _on_this_rank_only(True),
+            guard.plain_parameters(),
+            changed(self._model, "alone", alone),
+        ):
             yield
 
 
-@contextlib.contextmanager
-def _on_this_rank_only(is_alone: bool) -> Iterator[None]:
-    outer, shard_server.place.is_alone = shard_server.place.is_alone, is_alone
-    try:
-        yield
-    finally:
-        shard_server.place.is_alone = outer
+def _on_this_rank_only(is_alone: bool) -> contextlib.AbstractContextManager[None]:
+    return changed(shard_server.place, "is_alone", is_alone)
 
 
 def _fetch(weights: list[Any]) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..compile import cache
+from ..compile import cache, changed_inputs
 from ..compile.blocks import kind
 from ..compile.engine import Compiler
 from ..config.schema import size_in_bytes
@@ -278,7 +278,8 @@ class Step:
             self.before_backward()
             if self.model and self.model.check and self._ends_with_a_reduce():
                 self.model.check.note_backward()
-            return by_engine(self._loss_scale.scaled(loss) if self._loss_scale else loss)
+            with changed_inputs.refusing_the_rest(self.model.repeated if self.model else ()):
+                return by_engine(self._loss_scale.scaled(loss) if self._loss_scale else loss)
 
     def _ends_with_a_reduce(self) -> bool:
         engine = self.engine

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..runtime.zero import engines, is_gathered, name_of
+from ..sharding.probing import nodes_below
 from .unfreezing import added_too_late
 
 _EMPTY = re.compile(r"\(0\)|\[0\]|\b0x\d|size 0\b|must be 2-D|a matrix, got 1-D|within num_embed")
@@ -46,12 +47,7 @@ def _wider_buffer() -> str | None:
 
 def _still_saved(roots: list[Any]) -> Iterator[Any]:
     """What the backward has not freed yet, beginning with the node at which it stopped."""
-    nodes: set[Any] = set()
-    while roots:
-        if (node := roots.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            roots += [earlier for earlier, _ in node.next_functions]
-    for node in sorted(nodes, key=lambda node: -node._sequence_nr()):
+    for node in sorted(nodes_below(roots), key=lambda node: -node._sequence_nr()):
         # The raw ones, since to unpack a checkpoint's would run its forward again.
         for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
             with contextlib.suppress(RuntimeError):  # it has been freed

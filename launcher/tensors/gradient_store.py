@@ -9,7 +9,7 @@ import enum
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ import torch
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
+from ..runtime.seams import changed
 from ..runtime.zero import NEGLIGIBLE, NotPickled, full_shape, name_of
 from ..sharding import streams
 from ..sharding.layout import Layout
@@ -189,14 +190,9 @@ class Gradients(NotPickled):
         is_absent = self.phase is Phase.ACCUMULATING and not self.are_the_scripts
         return not (self.phase is Phase.EMPTY or is_absent or self._are_hidden)
 
-    @contextlib.contextmanager
-    def hidden(self) -> Iterator[None]:
+    def hidden(self) -> contextlib.AbstractContextManager[None]:
         """For DeepSpeed's own code."""
-        outer, self._are_hidden = self._are_hidden, True
-        try:
-            yield
-        finally:
-            self._are_hidden = outer
+        return changed(self, "_are_hidden", True)
 
     def has(self, weight: Any) -> bool:
         if self.phase is Phase.ACCUMULATING:

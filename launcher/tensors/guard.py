@@ -128,7 +128,7 @@ def with_plain_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = args[4] if args[4:] else kwargs.get("inputs", ())
     creates_graph = args[3] if args[3:] else kwargs.get("create_graph", False)
     kind = {"accumulates": kwargs["accumulate_grad"], "creates_graph": creates_graph and _weights}
-    with plain_parameters(), probing.around_autograd(inputs, **kind):
+    with plain_parameters(), probing.around_autograd(args[0], inputs, **kind):
         return original(*args, **kwargs)
 
 

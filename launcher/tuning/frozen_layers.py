@@ -12,6 +12,7 @@ from ..runtime.callers import KNOW_OF_SHARDS
 from ..runtime.zero import Module
 from ..sharding.block import block_of
 from ..sharding.model import ShardedModel, model_of
+from .budget.activations import FUNCTION
 
 HOOK = "make_inputs_require_grad"
 
@@ -61,7 +62,7 @@ def _layers_after(embeddings: Module, model: ShardedModel) -> list[Module]:
 
 def _is_needless(embeddings: Module, layers: list[Module]) -> bool:
     first = next((number for number, layer in enumerate(layers) if _trains(layer)), None)
-    functions = [getattr(layer, "_gradient_checkpointing_func", None) for layer in layers]
+    functions = [getattr(layer, FUNCTION, None) for layer in layers]
     options = (getattr(function, "keywords", {}) for function in functions)
     if not first or any(each.get("use_reentrant") is not False for each in options):
         return False

@@ -6,8 +6,9 @@ import models
 import pytest
 import torch
 import torch._functorch.config
-from harness import DEVICE, compile_counts, engine_for, on_device, parity, sgd
+from harness import DEVICE, compile_counts, engine_for, on_device, parity, refused, sgd, start_anew
 from models import Net, vectors
+from torch import nn
 from torch._dynamo.comptime import comptime
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
@@ -162,3 +163,44 @@ def test_two_draws_of_a_custom_op_are_not_merged():
     names = [str(node.target) for node in fx_graph_cse(traced.graph).nodes]
     assert sum("with_noise" in name for name in names) == 2
     assert sum("sin" in name for name in names) == 1
+
+
+class Scaled(nn.Linear):
+    """Eager code saves a clone of its buffer, so a later change to that does no harm."""
+
+    def __init__(self, renews):
+        super().__init__(4, 4)
+        self.renews = renews
+        self.register_buffer("scale", torch.ones(4))
+
+    def forward(self, x):
+        if self.renews:
+            self.scale = self.scale * 0.8
+        return super().forward(x) * self.scale.clone()
+
+
+def with_a_later_change(model, batch):
+    loss = model(batch["x"]).square().mean()
+    for layer in getattr(model, "module", model):
+        layer.scale.fill_(1)
+    return loss
+
+
+def parity_of_scaled(*overrides, renews):
+    start_anew({}, *overrides)
+    model = nn.Sequential(*(Scaled(renews) for _ in range(3)))
+    return parity(model, lambda _: {"x": torch.ones(2, 4)}, loss=with_a_later_change).error
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_buffer_that_a_graph_has_made_may_change_before_the_backward(backend):
+    assert parity_of_scaled(f"dynamo.backend={backend}", renews=True) < 1e-4
+
+
+def test_any_other_change_before_the_backward_stops_with_a_way_out():
+    with refused("The backward at", "eager_blocks=[Sequential]"):
+        parity_of_scaled("dynamo.backend=aot_eager", renews=False)
+    assert (
+        parity_of_scaled("dynamo.backend=aot_eager", "eager_blocks=[Sequential]", renews=False)
+        < 1e-4
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
-from launcher.cluster import isolation
+from launcher.isolation import kernel
 from tests.gpus import on_stand_in
 from tests.jobs import SCRIPTS
 from tests.support import ROOT, environment, mylaunch
@@ -49,7 +49,7 @@ def estimate(model, tmp_path):
 
 def forbid_mounts():
     """Under any Landlock rules at all, the kernel refuses a mount."""
-    isolation._forbid_writes([Path("/")])
+    kernel._forbid_writes([Path("/")])
 
 
 def line_of(text):
@@ -217,3 +217,25 @@ def test_a_sequence_that_does_not_fit_is_split_over_gpus(tmp_path):
     split = next(each for each in found["suggestions"] if "each sequence over" in each["change"])
     assert split["peak_allocated_bytes"] < 0.6 * found["peak_allocated_bytes"], done.stderr
     assert "--parallelism_config_sp_size" in split["options"]
+
+
+PADDED = """
+import torch, transformers as hf
+arguments = hf.TrainingArguments("out", per_device_train_batch_size=4, save_strategy="no")
+sizes = dict(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4, num_attention_heads=8)
+model = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(vocab_size=64, **sizes))
+mask = (torch.arange(512) < 128).long()
+rows = [dict(input_ids=mask, attention_mask=mask, labels=mask.where(mask > 0, -100))] * 256
+hf.Trainer(model, arguments, train_dataset=rows).train()
+"""
+
+
+def test_only_real_tokens_are_counted(tmp_path):
+    (tmp_path / "padded.py").write_text(PADDED)
+    options = ["--gpu", "h100", "--json", "--verdict-only", *JOB]
+    done = mylaunch("estimate", *options, "padded.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    of_real_tokens = 6 * found["model_bytes"] / 4 * (4 * 128)
+    assert of_real_tokens < found["step_flops"] < 1.5 * of_real_tokens
+    assert "Nothing reads a pad" in " ".join(found["assumptions"])

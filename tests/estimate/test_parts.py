@@ -1,8 +1,5 @@
 """The parts of an estimate that need no device."""
 
-import subprocess
-import sys
-
 import pytest
 
 from launcher.cli import main
@@ -153,39 +150,3 @@ def test_a_title_speaks_of_the_global_batch_once():
     found = changes.candidates(job(), verdict(16, 16, 96, 200, 0, 0, accumulation=1))
     titles = [change.title for change in found]
     assert "a micro-batch of 1 and 12 nodes, with 6 times the global batch" in titles, titles
-
-
-OVERLAID = """
-import glob, os, pathlib, shutil, sys, tempfile
-from launcher.estimate.in_rank.redirect import Redirect
-os.chdir(sys.argv[1])
-os.environ["MYLAUNCH_WRITABLE"] = sys.argv[2]
-Redirect(sys.argv[2]).install()
-os.makedirs("out/new/deep")
-pathlib.Path("out/new/deep/file").write_text("new")
-with open("out/old/file", "r+") as file:
-    file.write("N")
-assert pathlib.Path("out/old/file").read_text() == "Neal"
-assert sorted(os.listdir("out")) == ["new", "old"]
-shutil.copytree("out/new", "out/copy")
-os.replace("out/copy", "out/moved")
-assert open(glob.glob("out/moved/*/file")[0]).read() == "new"
-os.symlink("moved", "out/latest")
-tempfile.NamedTemporaryFile(dir="out").close()
-os.rename("kept", "gone"), os.remove("kept"), shutil.rmtree("out/old"), shutil.rmtree("out")
-open("missing/file", "w")
-"""
-
-
-def test_nothing_that_python_writes_or_deletes_is_real(tmp_path):
-    (tmp_path / "real/out/old").mkdir(parents=True)
-    for name in ("out/old/file", "kept"):
-        (tmp_path / "real" / name).write_text("real")
-    before = {path: path.is_file() and path.read_text() for path in tmp_path.glob("real/**/*")}
-    command = [sys.executable, "-c", OVERLAID, tmp_path / "real", tmp_path / "scratch"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    assert done.stderr.splitlines()[-1].startswith("FileNotFoundError"), done.stderr
-    assert "missing" in done.stderr.splitlines()[-1]
-    assert {
-        path: path.is_file() and path.read_text() for path in tmp_path.glob("real/**/*")
-    } == before

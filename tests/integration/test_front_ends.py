@@ -77,7 +77,7 @@ def in_4_bits(folder, storage=torch.bfloat16):
 )
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.uint8])
 @pytest.mark.parametrize("config", [SHARDED, COMPILED], ids=["eager", "compiled"])
-def test_qlora_is_sharded_as_it_loads_and_resumes(config, storage):
+def test_qlora_is_sharded_as_it_loads_and_resumes(config, storage, monkeypatch):
     pytest.importorskip("bitsandbytes")
     name = f"qlora-{storage}-{len(config)}"
     start_anew({})
@@ -100,6 +100,10 @@ def test_qlora_is_sharded_as_it_loads_and_resumes(config, storage):
         assert all(is_sharded)
         return accelerator, accelerator.prepare(model.train(), sgd(model))[0]
 
+    def whole_models_size(*_):
+        raise AssertionError("A GPU would allocate the whole model's size.")
+
+    monkeypatch.setattr(hf.modeling_utils, "caching_allocator_warmup", whole_models_size)
     accelerator, engine = prepared()
     found = train(engine, batch)
     accelerator.save_state(f"{name}/state")
@@ -118,6 +122,7 @@ def test_qlora_is_sharded_as_it_loads_and_resumes(config, storage):
     accelerator, engine = prepared()
     accelerator.load_state(f"{name}/state")
     assert train(engine, batch) == found[2:]
+    monkeypatch.undo()
     start_anew({})
     if RANK == 0:
         ours("checkpoints.export").export(Path(name, "state"), Path(name, "merged"), merge=True)

@@ -33,7 +33,8 @@ def test_every_patch_is_in_the_list():
     declares = re.compile(r"^@(wraps|replaces)\(", re.M)
     files = [file for file in PACKAGE.rglob("*.py") if declares.search(file.read_text())]
     found = [".".join(file.relative_to(PACKAGE).with_suffix("").parts) for file in files]
-    assert sorted(n for n in found if not n.startswith("estimate.")) == sorted(patches.PATCHES)
+    of_real_jobs = (name for name in found if not name.startswith(("estimate.", "isolation.")))
+    assert sorted(of_real_jobs) == sorted(patches.PATCHES)
 
 
 def test_no_upstream_name_is_wrapped_twice():
@@ -73,7 +74,7 @@ def test_a_job_without_an_engine_finds_torch_as_it_is(launch, tmp_path):
     assert job.stdout.split() == ["False", "True"], job.stderr
 
 
-FOR_CPUS = {"sharding.gloo", "integration.cpu_ranks"}
+FOR_CPUS = {"sharding.gloo", "libraries.cpu_ranks"}
 FOR_CPUS |= {"tuning.shared_memory", "tuning.instruction_sets"}
 FOR_GPUS = {"compile.alignment", "tensors.side_stream"}
 WITH_A_BUDGET = {"sharding.keeping"}

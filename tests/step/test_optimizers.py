@@ -292,3 +292,35 @@ def test_deepspeeds_fused_adam_counts_the_steps_of_each_weight(stage):
 
     kinds = [FusedAdam, torch.optim.AdamW]  # for the engine, and for plain torch
     assert_same(loop, objects, stage=stage)
+
+
+@pytest.mark.skipif(
+    DEVICE != "cpu" and "Stand-in" in torch.cuda.get_device_name(), reason="kernels"
+)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("AdamW32bit", {"eps": 1e-3}, 1e-4),
+        ("Lion32bit", {}, 1e-4),
+        ("LAMB32bit", {"eps": 1e-3}, 1e-4),
+        # Its state is rounded in blocks, and those of a flat shard are not those of a weight.
+        ("AdamW8bit", {"eps": 1e-3, "min_8bit_size": 1}, 0.05),
+    ],
+)
+def test_bitsandbytes_trains_and_resumes(name, options, tolerance, stage):
+    kind = getattr(pytest.importorskip("bitsandbytes").optim, name)
+
+    def objects(model):
+        return [kind(model.parameters(), lr=0.01, **options)]
+
+    def loop(job):
+        steps(job, 2)
+        if not job.is_plain:
+            job.accelerator.save_state(f"{name}-{stage}")
+        steps(job, 2, first=2)
+
+    unbroken = whole(assert_same(loop, objects, stage=stage, tolerance=tolerance).model)
+    (job := sharded(objects, stage=stage)).accelerator.load_state(f"{name}-{stage}")
+    steps(job, 2, first=2)
+    torch.testing.assert_close(whole(job.model), unbroken, rtol=0, atol=0)

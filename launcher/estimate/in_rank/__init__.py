@@ -5,8 +5,6 @@ observer    follows the steps, and notes the memory of each moment
 batches     finds the longest samples, and cuts loops short
 trainer     takes a Trainer quickly to its evaluation and its save
 generation  runs `generate` at its longest, in two tokens
-offline     keeps uploads and trackers from getting out
-redirect    lets Python's writes succeed where the kernel would make them fail
 weights     takes only the headers of a model's files, and saves only those
 """
 
@@ -16,16 +14,17 @@ from typing import Any
 
 import wrapt
 
+from ... import isolation
 from ...runs.records import ESTIMATE_VARIABLE
 from ...runtime.seams import apply_on_import
 from ...step import job
 from ..observation import Request
-from . import alone, flags, offline, redirect, weights
+from . import alone, flags, weights
 
 
 def begin() -> None:
     request = Request.model_validate_json(os.environ[ESTIMATE_VARIABLE])
-    keep_to_this_machine(request.folder)
+    isolation.in_rank(request.folder)
     alone.install(request)
     apply_on_import(flags)
 
@@ -39,9 +38,3 @@ def begin() -> None:
 
     apply_on_import(weights)
     wrapt.register_post_import_hook(observe, "torch")
-
-
-def keep_to_this_machine(folder: str) -> None:
-    """`compare` needs this too. `folder` is gone at the end."""
-    offline.install(folder)
-    redirect.install(folder)

@@ -14,6 +14,8 @@ answers(__name__, f"{OURS}.tensors.quorum", "_meet_to_write", (True, True))
 answers(__name__, f"{OURS}.tensors.side_group", "connect", None)
 answers(__name__, f"{OURS}.tensors.shard_server", "Exchange._wait_for_all", None)
 answers(__name__, f"{OURS}.sharding.comparison", "Comparison.compare", None)
+# There are no values that could show a gradient at a pad.
+answers(__name__, f"{OURS}.tuning.padding.checks", "_read", [False, True])
 # Filler can overflow, and a skipped step would leave out the optimizer's state.
 answers(__name__, f"{ZERO}.stage3", "DeepSpeedZeroOptimizer_Stage3.has_overflow", False)
 answers(__name__, f"{ZERO}.stage_1_and_2", "DeepSpeedZeroOptimizer.has_overflow", False)
@@ -31,5 +33,5 @@ def with_a_gpu_of_its_own(original: Any, meter: Any, *args: Any) -> None:
 
 
 def install(request: Request) -> None:
-    host_memory.available = lambda: request.host_bytes
+    answers(__name__, host_memory.__name__, "available", request.host_bytes)
     apply_on_import(sys.modules[__name__])

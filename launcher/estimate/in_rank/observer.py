@@ -21,6 +21,7 @@ from ...runtime import ranks, zero
 from ...runtime.callers import is_users_file
 from ...runtime.seams import changed, wraps
 from ...step import job
+from ...tuning.padding import checks as padding
 from ..observation import (
     ACTIVITY_FILE,
     OBSERVATION_FILE,
@@ -253,9 +254,12 @@ class Observer(Watcher):
         Path(self._request.folder, OBSERVATION_FILE).write_text(seen.model_dump_json())
 
     def _step_work(self) -> Work:
-        """The longest batches were put in by us, so the others stand for the data."""
+        """We have put in the longest batches, and the first computes its padding for a check."""
+        if skips := recorder.record.tuning.get(padding.TUNED):
+            self.assume("Nothing reads a pad, so only the first call computes its padding.")
 
         def mean(rows: list[list[float]]) -> torch.Tensor:
+            rows = rows[1:] if skips and rows[2:] else rows
             rows = [row for row in rows if row[0] < max(rows)[0]] or rows
             return torch.tensor(rows or [[0.0] * 4], dtype=torch.float64).mean(0)
 

@@ -1,5 +1,6 @@
 """Whether running a block changes the block. Then its recompute is part of the result."""
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from ...runtime.zero import Module
 # DeepSpeed's and our own hooks keep their counts on the modules.
 BOOKKEEPING = ("ds_", "_mylaunch", "applied_pre_backward_ref_cnt")
 PLAIN = (bool, int, float, str)
+# Most of a module's attributes are torch's own tables, which are passed over without a call.
+TABLES = {dict, OrderedDict, set, type(None)}
 
 
 def has_state(block: Module) -> bool:
@@ -27,6 +30,7 @@ def snapshot(block: Module) -> list[Any]:
         for part in block.modules()
         for attributes in (vars(part), part._buffers)
         for name, value in attributes.items()
+        if type(value) not in TABLES
         if (mark := _mark(value)) is not None and not name.startswith(BOOKKEEPING)
     ]
 

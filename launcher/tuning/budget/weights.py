@@ -1,5 +1,6 @@
 """Which blocks may keep their weights gathered from one use to the next, and at what price."""
 
+import bisect
 import itertools
 from typing import Any
 
@@ -65,19 +66,16 @@ class Weights:
             self.units = self.units[: sum(so_far <= allowed for so_far in totals)]
             self.limit = "stage3_max_live_parameters"
         self.prices = list(map(size, self.units))
-
-    @property
-    def frozen_share(self) -> float:
-        return size(list(self._frozen)) / max(sum(self.prices), 1) if self.units else 0
+        frozen = [size([w for w in unit if w in self._frozen]) for unit in self.units]
+        self.frozen_share = sum(frozen) / max(sum(self.prices), 1)
+        self._frozen_totals = list(itertools.accumulate(frozen)) if self._frozen else []
 
     def held_bytes(self) -> int:
         return size([w for unit in self.units[: self.count] for w in unit if is_gathered(w)])
 
     def frozen_within(self, allowance: float) -> int:
         """How many of the units can keep their frozen weights in so many bytes."""
-        sizes = (size([w for w in unit if w in self._frozen]) for unit in self.units)
-        totals = itertools.accumulate(sizes) if self._frozen else ()
-        return sum(total <= allowance for total in totals)
+        return bisect.bisect_right(self._frozen_totals, allowance)
 
     def kept_frozen(self) -> list[Any]:
         return [w for unit in self.units[: self.count] for w in unit if w in self._frozen]

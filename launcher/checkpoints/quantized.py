@@ -11,14 +11,19 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import torch
 
-from ..checkpoints import loading, own_part
 from ..runtime.seams import bind, changed, replaces
-from . import building
+from . import early, loading, own_part
 
 
-@replaces(building.MODULE, "PreTrainedModel._load_pretrained_model", "state_dict", "load_config")
+@replaces(
+    "transformers.modeling_utils",
+    "PreTrainedModel._load_pretrained_model",
+    "state_dict",
+    "load_config",
+)
 def into_shards(original: Any) -> Any:
     @functools.wraps(original)
     def load(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +50,7 @@ def _is_sharded_as_it_loads(quantizer: Any) -> bool:
 def _sharding_each_weight(files: list[str] | None) -> Iterator[None]:
     """transformers quantizes one weight at a time, in the same order on all ranks."""
     import deepspeed
-    from transformers import core_model_loading
+    from transformers import core_model_loading, modeling_utils
 
     init, put = deepspeed.zero.Init(), core_model_loading.set_param_for_module
     is_the_same = own_part.all_have_the_same(files, init.local_device)
@@ -60,9 +65,14 @@ def _sharding_each_weight(files: list[str] | None) -> Iterator[None]:
         if is_new:
             with own_part.same_everywhere.entered() if is_the_same else contextlib.nullcontext():
                 init._convert_to_zero_parameters([weight])
-            vars(weight)[building.SHARDED_EARLY] = True
+            vars(weight)[early.SHARDED] = True
+            psutil.heap_trim()  # or each shard pins the freed memory of a quantization
 
-    with changed(core_model_loading, "set_param_for_module", put_and_shard):
+    with (
+        changed(core_model_loading, "set_param_for_module", put_and_shard),
+        # On a GPU it would allocate the whole model's size, to speed up the load.
+        changed(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+    ):
         yield
 
 

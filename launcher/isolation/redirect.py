@@ -1,11 +1,9 @@
 """Without overlays, what Python writes goes to the trial's folder, and is read back from there.
 
-That protects nothing: Landlock does (`cluster/isolation.py`). It lets a script get past its saves.
+That protects nothing: Landlock does (`kernel`). It lets a script get past its saves.
 """
 
-import builtins
 import functools
-import io
 import os
 import shutil
 import stat
@@ -13,8 +11,8 @@ import sys
 import tempfile
 from typing import Any
 
-from ...cluster.isolation import WRITABLE_VARIABLE
-from ...runtime.seams import apply_on_import, bind, wraps
+from ..runtime.seams import Seam, apply_on_import, bind, wraps
+from .kernel import WRITABLE_VARIABLE
 
 NOT_FILES = ("/dev/", "/proc/", "/sys/")
 LARGE_BYTES = 16 << 20
@@ -72,15 +70,15 @@ class Redirect:
             self._link: ("link", "symlink"),
         }
         unlink = os.unlink
-        for change, names in changes.items():
-            for name in names:
-                setattr(os, name, _in_place_of(getattr(os, name), change))
+        places = [("os", name, change) for change, names in changes.items() for name in names]
+        places += [("shutil", "rmtree", self._change), ("builtins", "open", self._open)]
+        for module, name, change in places:
+            replacement = functools.partial(_in_place_of, change=change)
+            Seam("isolation.redirect", module, name, (), replacement).apply(sys.modules[module])
         # It has bound `os.unlink` as a default argument.
         for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
             if defaults := getattr(method, "__defaults__", None):
                 method.__defaults__ = tuple(os.unlink if d is unlink else d for d in defaults)
-        shutil.rmtree = _in_place_of(shutil.rmtree, self._change)
-        builtins.open = io.open = _in_place_of(io.open, self._open)
 
     def _read(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self.to_read(path), *args, **kwargs)

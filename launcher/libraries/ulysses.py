@@ -1,6 +1,6 @@
-"""Ulysses' attention runs between a block's two graphs.
+"""Ulysses' attention runs between a block's two graphs, and its batches are dense.
 
-It changes its own attributes and calls collectives, so traced it would break into many more:
+That attention changes its own attributes and calls collectives, so traced it would break into more:
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/sequence_parallel/ulysses_sp.py
 """
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from ...runtime.seams import answers, apply_on_import
+from ..runtime.seams import Seam, answers, apply_on_import
 
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -52,5 +52,6 @@ def _upload_nothing(module: Any) -> None:
         return Nothing(repo_id=next((arg for arg in args if isinstance(arg, str)), repo_id))
 
     for name in [name for name in vars(module.HfApi) if UPLOADS.match(name)]:
-        setattr(module.HfApi, name, nothing)
-        setattr(module, name, nothing)
+        # The module's functions are methods of one HfApi, bound when it was imported.
+        for path in [f"HfApi.{name}", *[name] * hasattr(module, name)]:
+            Seam("isolation.offline", module.__name__, path, (), lambda _: nothing).apply(module)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster import isolation
 from launcher.errors import Refusal
+from launcher.isolation import kernel
 
 NOBODY, PR_SET_DUMPABLE = 65534, 4
 DAMAGE = [
@@ -48,7 +48,7 @@ def test_a_childs_writes_change_no_real_file(folder, has_namespaces, user, monke
     if user == "nobody" and os.getuid():
         pytest.skip("The caller is not root either.")
     if not has_namespaces:
-        monkeypatch.setattr(isolation, "_unshare", refuse)
+        monkeypatch.setattr(kernel, "_unshare", refuse)
     for path in [folder, *folder.rglob("*")] if user == "nobody" else ():
         os.chown(path, NOBODY, NOBODY)
     before = tree(folder / "real")
@@ -59,14 +59,14 @@ def test_a_childs_writes_change_no_real_file(folder, has_namespaces, user, monke
             os.setgid(NOBODY), os.setuid(NOBODY)
             ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)  # as after a login
         os.chdir(folder / "real")
-        if not isolation.enter(folder / "scratch", [folder / "kept"]):
+        if not kernel.enter(folder / "scratch", [folder / "kept"]):
             return 77
         failures = [subprocess.call(line, shell=True, timeout=30) != 0 for line in DAMAGE]
-        assert failures == [isolation.WRITABLE_VARIABLE in os.environ] * len(DAMAGE)
+        assert failures == [kernel.WRITABLE_VARIABLE in os.environ] * len(DAMAGE)
         (folder / "kept/seen").write_text(Path("file").read_text())
         return 0
 
-    if (status := isolation.in_a_child(work)) == 77:
+    if (status := kernel.in_a_child(work)) == 77:
         pytest.skip("This machine does not offer it.")
     assert status == 0 and tree(folder / "real") == before
     assert (folder / "kept/seen").read_text() in ("real", "fake\n")[: 1 + has_namespaces]
@@ -74,7 +74,7 @@ def test_a_childs_writes_change_no_real_file(folder, has_namespaces, user, monke
 
 def test_without_any_protection_it_refuses_and_names_the_flag(monkeypatch):
     for way in "_unshare", "_forbid_writes":
-        monkeypatch.setattr(isolation, way, refuse)
+        monkeypatch.setattr(kernel, way, refuse)
     with pytest.raises(Refusal, match="pass --unprotected"):
-        isolation.require(unprotected=False)
-    isolation.require(unprotected=True)
+        kernel.require(unprotected=False)
+    kernel.require(unprotected=True)
