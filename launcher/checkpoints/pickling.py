@@ -20,6 +20,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 OF_AN_ENGINE = ("pre_bwd_fn", "post_bwd_fn")
 # A copy has whole weights. It loses these too, and what begins with "ds_".
 OF_ZERO_3 = ("_external_params", "_original_parameters", "applied_pre_backward_ref_cnt")
+OF_ZERO_1 = ("_hp_mapping", "_dp_group", "_zero_optimizer")
 
 
 @wraps("torch.nn.modules.module", "Module.__getstate__")
@@ -29,6 +30,16 @@ def without_our_state(original: Any, module: Any) -> dict[str, Any]:
         state = {n: v for n, v in state.items() if not (n.startswith("ds_") or n in OF_ZERO_3)}
         state["_parameters"] = dict(state["_parameters"].items())
     return _without_hooks(state, _is_an_engines)
+
+
+@wraps("torch.nn.parameter", "Parameter.__reduce_ex__")
+def without_deepspeeds_links(original: Any, weight: Any, protocol: int) -> Any:
+    """Below stage 3 a weight has attributes that lead to its engine's process group."""
+    rebuild, parts = original(weight, protocol)
+    if "_hp_mapping" not in vars(weight):
+        return rebuild, parts
+    own = {n: v for n, v in parts[3].items() if not (n in OF_ZERO_1 or inspect.ismethod(v))}
+    return rebuild, (*parts[:3], own)
 
 
 class CopyOfAnEngine(torch.nn.Module):

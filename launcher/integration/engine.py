@@ -28,7 +28,7 @@ from ..step import job, scripts_optimizer
 from ..step.optimizer_choice import OptimizerChoice
 from ..step.optimizers.twins import Composite
 from ..step.step import step_of
-from ..tensors import aliases, unfreezing
+from ..tensors import aliases, unfit, unfreezing
 from ..tuning import allocator, sizes
 from ..tuning.optimizer import fuse
 from . import autos, patches, replaced, script_compile, session
@@ -66,6 +66,9 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
 
     is_parallel = _has_its_own_groups(given) and not zero.splits_only_sequences(given.get("mpu"))
     reason = why_unknown(config, model, is_parallel=is_parallel)
+    unfit.make_dense(model)
+    if trains and config["zero_optimization"]["stage"] and not reason:
+        unfit.refuse(model, given.get("optimizer"), ranks.device())
     choice = OptimizerChoice(config, reason, is_by_accelerate=session.library_repeats.active)
     given["optimizer"] = choice.for_deepspeed(given.get("optimizer"))
 

@@ -105,11 +105,11 @@ FROM_THE_START: dict[str, list[Condition]] = {
 }
 # These change torch itself, which a job without an engine must find as it is.
 WITH_AN_ENGINE: dict[str, list[Condition]] = {
+    "step.autograd_hooks": [],
     "step.clipping": [],
     "tensors.gradient_access": [],
     "tensors.guard": [],
     "checkpoints.state_dicts": [],
-    "tensors.write_log": [],
     "checkpoints.pickling": [],
 }
 # Only speed depends on these. If a seam of one has moved, all of that one is left out.

@@ -67,12 +67,20 @@ def _serving_the_witnesses(roots: Iterable[Any]) -> Iterator[None]:
             leaf.grad = new.detach() + (0 if leaf.grad is None else leaf.grad)
 
     with contextlib.ExitStack() as hooks:
-        for node in nodes_below([r.grad_fn if torch.is_tensor(r) else r.node for r in roots]):
+        for node in nodes_below(_nodes_of(roots)):
             for place, (earlier, _) in enumerate(node.next_functions):
                 if (leaf := getattr(earlier, "variable", None)) is not None and leaf in witnesses:
                     hook = functools.partial(accumulate, leaf, place)
                     hooks.enter_context(node.register_hook(hook))
         yield
+
+
+def leaves_below(roots: Iterable[Any]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes_below(_nodes_of(roots)) if hasattr(node, "variable")]
+
+
+def _nodes_of(roots: Iterable[Any]) -> list[Any]:
+    return [root.grad_fn if torch.is_tensor(root) else root.node for root in roots]
 
 
 def nodes_below(roots: list[Any]) -> set[Any]:

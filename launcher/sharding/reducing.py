@@ -4,6 +4,7 @@ ZeRO reduces gradients in the order in which they arrive, and pairs them across 
 https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/stage_1_and_2.py
 """
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -64,20 +65,25 @@ def finish_at_stage_3(original: Any, optimizer: Any, *args: Any, **kwargs: Any) 
         return original(optimizer, *args, **kwargs)
     if optimizer.is_gradient_accumulation_boundary():
         model.held.put_in_buckets(optimizer, list(model.held.sums))  # the last backward missed them
-    with queue.drained(optimizer):
+    with queue.drained(optimizer), contextlib.ExitStack() as stack:
+        # DeepSpeed gives zeros to one that is frozen now, whatever earlier micro-batches gave it.
+        for weight in (w for group in optimizer.fp16_groups for w in group if not w.requires_grad):
+            stack.callback(weight.requires_grad_().requires_grad_, False)
         return original(optimizer, *args, **kwargs)
 
 
 @wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_ipg_grads")
 def reduce_a_bucket_at_stage_2(original: Any, optimizer: Any, comm_dtype: Any = None) -> None:
     groups = optimizer.bit16_groups
+    buckets = [b for dtype, b in optimizer.ipg_buckets.items() if comm_dtype in (None, dtype)]
     if watcher := check.watcher_of(group[0] for group in groups if group):
-        buckets = [b for dtype, b in optimizer.ipg_buckets.items() if comm_dtype in (None, dtype)]
         entries = [entry for bucket in buckets for entry in bucket.params]
         weights = [groups[group][index] for group, index, _ in entries]
         watcher.note_reduce(weights, [number for *_, number in entries])
         if ranks.on_cpu():
             watcher.comparison.compare()  # gloo would abort the rank before the thread has looked
+    if optimizer.contiguous_gradients and not all(bucket.buffer for bucket in buckets):
+        optimizer.setup_buckets()  # the backward has reached no weight
     with clock.phase(clock.WAITING):
         original(optimizer, comm_dtype)
 
@@ -85,6 +91,7 @@ def reduce_a_bucket_at_stage_2(original: Any, optimizer: Any, comm_dtype: Any = 
 @wraps(STAGE_1_AND_2, "DeepSpeedZeroOptimizer.reduce_gradients")
 def reduce_all_at_stage_1(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Stage 1 reduces after the backward, in a fixed order. It only leaves out unused weights."""
+    optimizer.setup_buckets()  # in case the backward has reached no weight
     for group in optimizer.bit16_groups if not optimizer.overlap_comm else ():
         for weight in group:
             if weight.requires_grad and optimizer.get_gradient_for_reduction(weight) is None:

@@ -45,6 +45,14 @@ def backward(
     if timing is None:
         original(wrapper, loss, sync_gradients=sync_gradients, **kwargs)
         return
+    if (gradient := kwargs.pop("gradient", None)) is not None:
+        loss = (loss * gradient).sum()
+    for name in "inputs", "create_graph":
+        if kwargs.pop(name, None):
+            raise Refusal(
+                f"{in_script('accelerator.backward')} is given `{name}`, which DeepSpeed's "
+                "backward lacks. Use torch.autograd.grad for those gradients, below ZeRO stage 3."
+            )
     step.script_goes_on()
     if accumulation != timing.accumulation and kwargs.get("scale_wrt_gas", True):
         loss = loss * (engine.gradient_accumulation_steps() / accumulation)  # it has changed

@@ -42,6 +42,12 @@ def backward(original: Any, engine: Any, loss: Any, *args: Any, **kwargs: Any) -
     return step_of(engine).backward(by_engine, loss, is_a_mean=kwargs.get("scale_wrt_gas", True))
 
 
+@wraps(ENGINE, "DeepSpeedEngine.zero_grad")
+def zero_grad(original: Any, engine: Any, set_to_none: bool = True) -> None:
+    """DeepSpeed's lacks the argument of a module's."""
+    return original(engine) if set_to_none else engine.module.zero_grad(set_to_none=False)
+
+
 @wraps(ENGINE, "DeepSpeedEngine.no_sync")
 def no_sync(original: Any, engine: Any) -> Any:
     """From stage 2 on DeepSpeed refuses it. The sum is the same if each backward is reduced."""

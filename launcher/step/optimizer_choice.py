@@ -56,7 +56,7 @@ class OptimizerChoice:
         if self._wants_cpu_adam:
             self._config[FORCE_CPU_OPTIMIZER] = False
             if is_flat and (twin := cpu_adam_for(optimizer)):
-                self.members[0].kind = Kind.FLAT
+                self.members[0].kind, self.members[0].runs_as_cpu_adam = Kind.FLAT, True
                 return twin
         if self.fallback_reason or not self._stage:
             return self._as_it_is(optimizer, is_flat=is_flat)

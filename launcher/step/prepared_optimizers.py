@@ -10,7 +10,7 @@ import torch
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.zero import engines, weights_of
-from .accelerate_hooks import stand_for
+from .accelerate_hooks import MEMBER, stand_for
 from .optimizers.kinds import Member
 from .optimizers.twins import Composite
 from .step import step_of
@@ -32,6 +32,11 @@ class PreparedOptimizers:
         has_model = any(isinstance(item, torch.nn.Module) for item in objects)
         if optimizers and not has_model:
             _refuse_one_without_its_model(optimizers)
+        if has_model and any(MEMBER in vars(optimizer) for optimizer in optimizers):
+            raise Refusal(
+                f"{in_script('accelerator.prepare')} is given an optimizer that is prepared "
+                "already. Prepare a model and its optimizer once, or build a new optimizer."
+            )
         are_several = has_model and optimizers[1:]
         self._composite = Composite(list(map(Member, optimizers))) if are_several else None
 

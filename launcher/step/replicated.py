@@ -45,7 +45,7 @@ class Replicated:
         for weight, is_used in zip(self.weights, used, strict=True):
             if not is_used:
                 weight.grad = None
-            elif not self._are_averaged:
+            elif not (self._are_averaged and weight.requires_grad):  # or it is frozen by now
                 if weight.grad is None:
                     set_gradient(weight, weight.new_zeros(full_shape(weight)))
                 torch.distributed.all_reduce(weight.grad, group=self._group)

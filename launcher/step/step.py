@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..compile import cache, changed_inputs
+from ..compile import cache
 from ..compile.blocks import kind
 from ..compile.engine import Compiler
 from ..config.schema import size_in_bytes
@@ -25,7 +25,7 @@ from ..runtime.seams import changed, is_applied
 from ..sharding import keeping
 from ..sharding.layout import layout_of
 from ..sharding.model import ShardedModel
-from ..tensors import guard, shard_server, shard_writes
+from ..tensors import guard, shard_server, shard_writes, unfit
 from ..tensors.gradient_store import Gradients, Phase
 from ..tensors.rank_rendezvous import all_come
 from ..tensors.replicas import Replicas
@@ -65,7 +65,7 @@ class Step:
         self.clipping: Clipping | None = None
         self.optimizers: Update | None = None
         self.members: list[Member] = []
-        self.is_in_the_optimizer = self._is_in_backward = self._is_the_scripts_step = False
+        self.is_in_the_optimizer = self.is_in_backward = self._is_the_scripts_step = False
         self._loss_scale: LossScale | None = None
         self.fallback_reason: str | None = None
         # Only under accelerate.
@@ -79,6 +79,9 @@ class Step:
         self._added = Added()
         # The last of autograd's runs that has reached an output of the engine.
         self._backward = -1
+        # How often it has been told of a backward, and the stop for one that it was not told of.
+        self.backwards = 0
+        self.bypass: Refusal | None = None
         self._steps_past_the_engine = 0
         self._replicas: Replicas | None = None
         self._fp32_copy: Fp32Copy | None = None
@@ -139,7 +142,7 @@ class Step:
                 and not (config.compiled_autograd or zero.splits_the_model(engine, experts=False))
             ):
                 self.head = head.take(engine.module)
-            holder = next((step for step in _steps() if step.budget), None)
+            holder = next((step for step in all_steps() if step.budget), None)
             # Below stage 3 a budget has little to keep, as for a critic beside a sharded actor.
             stays = holder and _is_sharded(holder.engine) and not _is_sharded(engine)
             if holder and holder.budget and not stays:
@@ -268,18 +271,22 @@ class Step:
                 f"{in_script('A backward')} begins inside another of the same model, and ZeRO "
                 "would reduce half-made gradients. Add the two losses, or call one after the other."
             )
+        if torch.is_tensor(loss) and loss.requires_grad and loss.is_leaf:
+            raise Refusal(
+                f"{in_script('The backward')} is given a constant, and ZeRO needs each backward to "
+                "run through the model. To leave a batch out, multiply its loss by 0."
+            )
         memory().end_run()
         trial.saw_loss(loss)
         self.pace.saw_loss(loss, 1 / self.engine.gradient_accumulation_steps() if is_a_mean else 1)
         clock.switch(clock.COMPUTE)
-        with guard.plain_parameters(), changed(self, "_is_in_backward", True):
+        with guard.plain_parameters(), changed(self, "is_in_backward", True):
             if self._left_out:
                 self._left_out.refuse_new_weights()
             self.before_backward()
             if self.model and self.model.check and self._ends_with_a_reduce():
                 self.model.check.note_backward()
-            with changed_inputs.refusing_the_rest(self.model.repeated if self.model else ()):
-                return by_engine(self._loss_scale.scaled(loss) if self._loss_scale else loss)
+            return by_engine(self._loss_scale.scaled(loss) if self._loss_scale else loss)
 
     def _ends_with_a_reduce(self) -> bool:
         engine = self.engine
@@ -297,6 +304,9 @@ class Step:
             by_engine()
 
     def before_backward(self) -> None:
+        self.backwards += 1
+        if self.bypass:
+            raise self.bypass
         self.watcher.backward_begins()
         if self.timing and self.timing.is_due and self.has_no_gradients():
             self.timing.gradients_are_gone()
@@ -328,10 +338,11 @@ class Step:
             self._loss_scale.show()
         clock.switch(clock.DATA)
         if self.timing:
-            self.timing.backward_ended(is_last=is_last, is_direct=not self._is_in_backward)
+            self.timing.backward_ended(is_last=is_last, is_direct=not self.is_in_backward)
 
     def step_for(self, member: Member) -> None:
         """The script has called the `step` of this optimizer, and its gradients are complete."""
+        self._require_the_same_optimizers()
         if self.gradients and self.optimizers and not self.optimizers.is_last(member):
             self.gradients.require_whole_sums(member.weights)
             self._with_hooks([member], partial(self._step_one, member))
@@ -339,6 +350,12 @@ class Step:
         around = self._replicated.outlasting_the_step if self._replicated else None
         with changed(self, "_is_the_scripts_step", True), (around or contextlib.nullcontext)():
             self.engine.step()
+
+    def _require_the_same_optimizers(self) -> None:
+        for member in self.members:
+            member.refuse_another_step()
+            if self.optimizers or self._fp32_copy:
+                member.refuse_other_groups()
 
     def _step_one(self, member: Member) -> None:
         """One of several optimizers, ahead of the others."""
@@ -358,6 +375,7 @@ class Step:
     def update(self, by_engine: Callable[[], None]) -> None:
         """The optimizer's step, after the last micro-batch."""
         self.watcher.update_begins(self)
+        self._require_the_same_optimizers()
         members = self.optimizers.waiting() if self.optimizers else []
         self._with_hooks(members, partial(self._update, by_engine))
         if self.timing:
@@ -430,8 +448,12 @@ class Step:
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:
         with clock.phase(clock.OPTIMIZER), guard.plain_parameters(), zero.outside_inference_mode():
+            if self.bypass:
+                raise self.bypass
             if self.padding:
                 self.padding.read_the_witnesses()
+            if self.gradients:
+                unfit.refuse_changes(self.engine.module.named_parameters())
             self.take_in_writes()
             memory().end_run()
             frozen = self.budget.before_the_step() if self.budget else []
@@ -488,7 +510,7 @@ def _kinds(model: ShardedModel) -> dict[Any, Any]:
     return {block.module: kind(block.module) for block in model.repeated}
 
 
-def _steps() -> list[Step]:
+def all_steps() -> list[Step]:
     return list(map(step_of, zero.engines()))
 
 
@@ -497,11 +519,11 @@ def _is_sharded(engine: Any) -> bool:
 
 
 def _budget() -> TrainingPlanner | None:
-    return next((step.budget for step in _steps() if step.budget), None)
+    return next((step.budget for step in all_steps() if step.budget), None)
 
 
 def _offers() -> list[Offer]:
-    return [step.offer for step in _steps() if step.offer]
+    return [step.offer for step in all_steps() if step.offer]
 
 
 def memory() -> Memory:

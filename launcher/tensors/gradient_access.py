@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from ..runtime.callers import KNOW_OF_SHARDS
+from ..errors import Refusal
+from ..runtime.callers import KNOW_OF_SHARDS, in_script
 from ..runtime.seams import never_compiled, replaces
-from ..runtime.zero import full_shape
-from . import guard, views
+from ..runtime.zero import full_shape, name_of
+from . import guard, untracked_writes, views
 from .gradient_store import STORE, Gradients, Phase, dtype_of
 from .sharded import is_elementwise
 from .views import Copy, StandsForWhole
@@ -25,9 +26,11 @@ from .views import Copy, StandsForWhole
 NEED_ONLY_ITS_FORM = {
     f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")
 }
-GIVE_ITSELF = {"data", "detach", "detach_", "contiguous"}
+GIVE_ITSELF, GIVE_AN_ALIAS = {"detach_", "contiguous"}, {"data", "detach"}
 OPERATORS = {"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__idiv__": "div_"}
 OPERATORS |= {"__itruediv__": "div_"}
+# The window of a gradient that an assignment has replaced.
+GONE = -1
 NORMS = {"norm": "p", "linalg_vector_norm": "ord", "linalg_norm": "ord"}
 
 
@@ -53,6 +56,8 @@ class Gradient(StandsForWhole):
     store: Gradients
     weight: Any
     window: int
+    # Its `data`, which in plain torch keeps the old values when that is assigned.
+    alias: "Gradient | None" = None
 
     @classmethod
     def _run(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,6 +68,9 @@ class Gradient(StandsForWhole):
     def _open(self) -> tuple[torch.Tensor, Copy]:
         source = GradientCopy(self)
         return source.whole, source
+
+    def _weight_if_empty(self) -> Any:
+        return self.weight
 
     @property
     def has_values(self) -> bool:
@@ -81,6 +89,7 @@ def store_of(weight: Any) -> Gradients | None:
     return store if store and store.are_shown and not guard.are_plain() else None
 
 
+@replaces("torch.nn.parameter", "Parameter._grad")
 @replaces("torch.nn.parameter", "Parameter.grad")
 def whole_gradient(original: Any) -> property:
     @never_compiled
@@ -100,8 +109,9 @@ def whole_gradient(original: Any) -> property:
             original.__set__(weight, value)
         elif value is None:
             store.drop(weight)
-        elif value is not store.tensors.get(weight) or not store.has(weight):
-            _assign(_gradient(store, weight), value)
+        elif _assign(gradient := _gradient(store, weight), value):
+            gradient.window = GONE
+            del store.tensors[weight]
 
     return property(get, assign, lambda weight: assign(weight, None))
 
@@ -115,10 +125,14 @@ def _is_zeros_own(store: Gradients, caller: Any) -> bool:
 
 def _gradient(store: Gradients, weight: Any) -> Any:
     if weight not in store.tensors:
-        shaped = _shaped(full_shape(weight), dtype_of(weight), store.device)
-        gradient = store.tensors[weight] = shaped.as_subclass(Gradient)
-        gradient.store, gradient.weight, gradient.window = store, weight, store.window
+        store.tensors[weight] = _new(store, weight, store.window)
     return store.tensors[weight]
+
+
+def _new(store: Gradients, weight: Any, window: int) -> Any:
+    gradient = _shaped(full_shape(weight), dtype_of(weight), store.device).as_subclass(Gradient)
+    gradient.store, gradient.weight, gradient.window = store, weight, window
+    return gradient
 
 
 @functools.cache
@@ -127,14 +141,29 @@ def _shaped(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-def _assign(gradient: Gradient, value: torch.Tensor) -> None:
+def _assign(gradient: Gradient, value: torch.Tensor) -> bool:
+    """Whether it now has other memory. The old values are not kept, so their use stops."""
+    store, weight = gradient.store, gradient.weight
+    is_its_own = value is gradient or value is gradient.alias
+    if is_its_own and store.has(weight):
+        return False
     if not gradient.has_values:
-        raise gradient.store.without_values()
+        raise store.without_values()
+    if isinstance(value, Gradient) and not is_its_own and value.has_values:
+        raise Refusal(
+            f"{in_script('An assignment')} makes {name_of(weight)} share the gradient of "
+            f"{name_of(value.weight)}, which ZeRO cannot do. Assign a clone()."
+        )
     if (value := views.plain(value)).shape != gradient.shape:
         raise RuntimeError(
             f"A gradient of shape {tuple(gradient.shape)} is given {tuple(value.shape)}"
         )
-    gradient.store.assign(gradient.weight, value)
+    store.assign(weight, value)
+    if not is_its_own:
+        untracked_writes.watch("An assignment", weight, value, is_counted=True)
+        if gradient.alias is not None:
+            gradient.alias.window, gradient.alias = GONE, None
+    return not is_its_own
 
 
 def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,9 +180,20 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             )
             return tuple(_run(single, row, kwargs) for row in rows)
     elif isinstance(first, Gradient):
+        is_an_alias = first is not first.store.tensors.get(first.weight)
         if access == "__set__" and name == "data":
-            return None if args[1] is first else _assign(first, args[1])
-        if name in GIVE_ITSELF or (name == "float" and first.dtype == torch.float32):
+            if is_an_alias and args[1] is not first:
+                first.window = GONE
+            else:
+                _assign(first, args[1])
+            return None
+        if name in GIVE_AN_ALIAS and not is_an_alias:
+            if first.alias is None:
+                first.alias = _new(first.store, first.weight, first.window)
+            return first.alias
+        if name in GIVE_ITSELF | GIVE_AN_ALIAS or (
+            name == "float" and first.dtype == torch.float32
+        ):
             return first
         if name in NORMS and (norm := _norm(name, first, args[1:], kwargs)) is not None:
             return norm

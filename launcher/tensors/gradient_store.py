@@ -143,13 +143,22 @@ class Gradients(NotPickled):
     def copy_for_the_next_step(self) -> None:
         """Before a step that the script takes. It may not drop them, and the step uses them up."""
         if self._keeps_a_copy or self._script_adds:
-            self._carried = {w: self.piece(w).clone() for w in self.weights if self.has(w)}
+            copies = {w: self.piece(w).clone() for w in self.weights if self.has(w)}
+            self._carried = copies | self._carried
         self._keeps_a_copy = False
+
+    def left_by_the_optimizer(self, weight: Any, piece: Callable[[], torch.Tensor] | None) -> None:
+        """An optimizer's own code may change a gradient, or drop it."""
+        if piece is None:
+            self.drop(weight)
+        elif self._keeps_a_copy or self._script_adds or weight in self._carried:
+            self._carried[weight] = piece().to(self.device)
 
     def stepped(self, *, stay: bool) -> None:
         """They `stay` until the script drops them, unless the step is one that does so too."""
         self.phase = Phase.STEPPED
         self._used_up = set(self.weights) - self.absent() if stay else set()
+        self._carried = self._carried if stay else {}
         self._version += 1
         self._wholes.clear()
         for record in self._records:
@@ -176,8 +185,8 @@ class Gradients(NotPickled):
         if self.phase is Phase.ACCUMULATING:
             return between_micro_batches("A use of weight.grad")
         return Refusal(
-            f"{in_script('The script')} uses a gradient that a step or a later backward has used "
-            "up. Use it before that, or keep a copy: weight.grad.clone()."
+            f"{in_script('The script')} uses a gradient that a step, a later backward or an "
+            "assignment has used up. Use it before that, or keep a copy: weight.grad.clone()."
         )
 
     def fingerprint(self) -> int:
@@ -241,7 +250,7 @@ class Gradients(NotPickled):
         found = self._norms[order]
         if len(weights) == 1:
             found = found[self.index[weights[0]]][None]
-        elif len(weights) < len(found) or len(set(weights)) < len(found):
+        elif not len(weights) == len(set(weights)) == len(found):
             numbers = torch.tensor([self.index[weight] for weight in weights])
             found = found[numbers.to(self.device, non_blocking=True)]
         return found.clone() if self.factor is None else found * self.factor

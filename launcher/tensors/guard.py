@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.callers import KNOW_OF_SHARDS
+from ..runtime.callers import KNOW_OF_SHARDS, is_users_file
 from ..runtime.seams import never_compiled, replaces, wraps
 from ..runtime.zero import (
     GATHERED_BY_SCRIPT,
@@ -23,7 +23,6 @@ from ..runtime.zero import (
     is_gathered,
     outside_inference_mode,
 )
-from ..sharding import probing
 from . import empty_errors, shard_server, untracked_writes, views, write_log
 from .weight_access import MODIFIABLE, Weight
 
@@ -123,13 +122,30 @@ def from_whole_values(original: Any) -> Any:
     return staticmethod(new)
 
 
-@wraps("torch.autograd", "_engine_run_backward")
-def with_plain_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    inputs = args[4] if args[4:] else kwargs.get("inputs", ())
-    creates_graph = args[3] if args[3:] else kwargs.get("create_graph", False)
-    kind = {"accumulates": kwargs["accumulate_grad"], "creates_graph": creates_graph and _weights}
-    with plain_parameters(), probing.around_autograd(args[0], inputs, **kind):
-        return original(*args, **kwargs)
+@replaces("torch.nn.parameter", "Parameter.data")
+def logged_data(original: Any) -> property:
+    """torch counts a tensor's writes, but `weight.data` has a count of its own."""
+
+    @never_compiled
+    def get(weight: Any) -> torch.Tensor:
+        alias, caller = original.__get__(weight), sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith(KNOW_OF_SHARDS):
+            return alias
+        if not alias.numel() and is_users_file(caller.f_code.co_filename):  # as in a hook
+            even_in_a_call(weight)
+            return original.__get__(weight)
+        write_log.note_alias(weight, alias)
+        return alias
+
+    @never_compiled
+    def assign(weight: Any, value: Any) -> None:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(KNOW_OF_SHARDS):
+            if getattr(value, "is_lazy", False):
+                value = value.view(value.shape)  # gathers the weight that it stands for
+            write_log.note_write(weight)
+        original.__set__(weight, value)
+
+    return property(get, assign)
 
 
 @wraps(PARTITION, "GatheredParameters.__enter__")

@@ -31,9 +31,12 @@ def read(weight: Any) -> torch.Tensor:
     with torch.inference_mode(False):
         if not _all_read(weight):
             return shard_server.current().fetch([weight])[0].to(weight.device, copy=True)
+        placeholder = weight.data
         weight.all_gather()
-        whole = weight.data
+        whole = weight.data.to(placeholder.dtype)
         weight.partition()
+        if whole.dtype != weight.dtype:
+            weight.data = placeholder
         # safetensors refuses a tensor that covers only part of its storage.
         return whole.clone() if weight.padding_size() else whole
 

@@ -42,13 +42,9 @@ class Replicas:
     def _take_checksums(self) -> torch.Tensor | None:
         if not self._weights or self._weights[0].is_cpu:
             return None
-        storages = {s.data_ptr(): s for s in (w.untyped_storage() for w in self._weights)}
-        sums = []
-        for storage in storages.values():
-            dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
-            words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-            sums.append(words.sum(dtype=torch.int32))
-        return torch.stack(sums)
+        flats = {weight.untyped_storage().data_ptr(): weight for weight in self._weights}.values()
+        wholes = (weight.new_empty(0).set_(weight.untyped_storage()) for weight in flats)
+        return torch.stack(list(map(write_log.checksum, wholes)))
 
 
 def _share_writes(engine: Any, weights: list[Any]) -> Iterator[Any]:

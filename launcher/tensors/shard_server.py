@@ -113,7 +113,7 @@ class Exchange:
         ]
 
     def push(self, parameter: Any, whole: torch.Tensor) -> None:
-        self._pushed = whole.detach().to("cpu", parameter.dtype)
+        self._pushed = whole.detach().to("cpu", parameter.ds_tensor.dtype)
         ids, shape = [parameter.ds_id], list(whole.shape)
         self._ask(kind="push", ids=ids, shape=shape, collectives=collectives())
 
@@ -343,7 +343,7 @@ def shard(number: int) -> torch.Tensor:
 
 
 def without_padding(shards: torch.Tensor, parameter: Any) -> torch.Tensor:
-    whole = shards.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+    whole = shards.view(-1)[: parameter.ds_numel].view(parameter.ds_shape).to(parameter.dtype)
     # safetensors refuses a tensor that covers only part of its storage.
     return whole if whole.numel() == shards.numel() else whole.clone()
 
@@ -391,7 +391,9 @@ def weights_changed() -> None:
 def can_fetch(parameter: Any) -> bool:
     shard = parameter.ds_tensor
     over_all_ranks = shard.ds_numel * current().ranks == parameter.ds_numel_aligned
-    return over_all_ranks and shard.final_location != "nvme" and shard.dtype == parameter.dtype
+    # `model.to(dtype)` casts only the placeholder. A quantized shard is no longer of floats.
+    is_plain = shard.is_floating_point() or shard.dtype == parameter.dtype
+    return over_all_ranks and shard.final_location != "nvme" and is_plain
 
 
 def close(*, linger: bool) -> None:

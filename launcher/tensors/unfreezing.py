@@ -45,11 +45,11 @@ class LeftOut:
 
     def refuse_new_weights(self) -> None:
         unfrozen = next((weight for weight in self._frozen if weight.requires_grad), None)
-        has_grown = any(len(each.param_groups) > count for each, count in self._groups.items())
-        if unfrozen is not None or has_grown:
-            what = "a new group of weights" if unfrozen is None else name_of(unfrozen)
+        have_changed = any(len(each.param_groups) != count for each, count in self._groups.items())
+        if unfrozen is not None or have_changed:
+            what = "other groups of weights" if unfrozen is None else name_of(unfrozen)
             raise Refusal(
-                f"{in_script('The backward')} is meant to train {what}, which DeepSpeed left out "
-                "when it built the engine. Leave such weights trainable from the start, in an "
+                f"{in_script('The backward')} is meant to train {what}, but DeepSpeed has "
+                "built the engine otherwise. Leave such weights trainable from the start, in an "
                 "optimizer group of their own, and keep its lr at 0 until they are to train."
             )

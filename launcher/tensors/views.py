@@ -5,6 +5,7 @@ custom kernel need, and even a call that changes nothing, such as `.cpu()`, is s
 """
 
 import abc
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,29 +13,34 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..errors import Refusal
+from ..runtime.callers import in_script
 from ..runtime.seams import never_compiled
-from ..runtime.zero import full_shape
+from ..runtime.zero import full_bytes, full_shape, name_of
 from . import untracked_writes
 from .write_log import version_of
 
 NEED_THE_SHAPE = {"shape", "size", "numel", "dim", "ndim", "__len__", "stride", "nbytes"}
 VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+GIVE_MEMORY = {"data_ptr", "untyped_storage", "storage"}
 NEED_NO_VALUES = {
     *("requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"),
     *("element_size", "is_floating_point", "is_complex", "is_contiguous", "is_inference"),
-    *("data_ptr", "untyped_storage", "storage", "storage_offset", "get_device", "record_stream"),
+    *(*GIVE_MEMORY, "storage_offset", "get_device", "record_stream"),
     *("is_pinned", "is_shared", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
     *("__dir__", "__hash__", "_is_view", "backward", "grad"),
 }
 # Any other collective writes to its first argument, and torch does not count that write.
 ONLY_READ = ("send", "isend", "gather")
+_OPEN = object()
+
 Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Copy(abc.ABC):
     """The whole value of a weight or of its gradient, as it was last read."""
 
-    # It keeps its values when the weight moves on, as a `state_dict()` does.
+    # It is an entry of a state dict, whose memory a library may read at any time.
     is_snapshot = False
 
     def __init__(self, weight: Any, whole: Any) -> None:
@@ -79,6 +85,21 @@ class StandsForWhole(torch.Tensor):
         """The weight whose shape it should have, if it has only a placeholder's."""
         return None
 
+    def set_(self, source: Any = None, *layout: Any, **named: Any) -> Any:
+        """torch does not dispatch it."""
+        is_a_view = isinstance(self, View)
+        if is_a_view or not isinstance(source, torch.Tensor) or layout or named:
+            weight = vars(self)["source"].weight if is_a_view else self._weight_if_empty()
+            raise Refusal(
+                f"{in_script('set_')} binds the sharded {name_of(weight)} to other memory. "
+                + untracked_writes.FIX
+            )
+        self.data = source
+        return self
+
+    def __copy__(self) -> Any:
+        return self.detach()
+
     def __deepcopy__(self, memo: Any) -> Any:
         return memo.setdefault(id(self), plain(self).clone())
 
@@ -92,9 +113,9 @@ class View(StandsForWhole):
     is_lazy: bool
 
     def _open(self) -> tuple[torch.Tensor, Copy]:
-        if self.source.is_current or self.source.is_snapshot:
-            return self.as_subclass(torch.Tensor), self.source
-        source = self.source.renewed()
+        source = self.source if self.source.is_current else self.source.renewed()
+        if source is self.source and (source.is_current or source.is_snapshot):
+            return self.as_subclass(torch.Tensor), source
         whole = source.whole
         for step in self.steps:
             whole = step(whole)
@@ -133,11 +154,13 @@ def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weight = first._weight_if_empty() if isinstance(first, StandsForWhole) else None
     if name in NEED_THE_SHAPE:
         if weight is not None and first._acts_as_whole():
-            args = weight.new_empty(full_shape(weight), device="meta"), *args[1:]
+            args = first.new_empty(full_shape(weight), device="meta"), *args[1:]
         return function(*args, **kwargs)
     if name in NEED_NO_VALUES or (access and name not in VIEW_PROPERTIES):
+        if name in GIVE_MEMORY and isinstance(first, View) and first.source.is_snapshot:
+            first._open()
         result = function(*args, **kwargs)
-        if name in ("storage", "untyped_storage") and weight is not None and not result.nbytes():
+        if name.endswith("storage") and weight is not None and result.nbytes() < full_bytes(weight):
             untracked_writes.refuse_writes_to(result, weight)
         return result
     if isinstance(first, View) and first.is_lazy and name in ("data", "detach") and not args[1:]:
@@ -174,31 +197,37 @@ def _run_on_copies(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
         written.add(first)
         if hasattr(result, "wait"):
             result.wait()
+    if name.startswith("_fused_"):  # torch does not count an optimizer kernel's writes
+        written |= set(map(id, args[0]))
     for key, (_, source) in opened.items():
         if key in written and source.is_current:
             source.write_back()
     for key, tensor in tensors.items():
         if result is tensor and (key in written or isinstance(given[key], torch.nn.Parameter)):
             return given[key]
-    if first in opened:
-        return _track_views(result, args[0], *opened[first], function, args[1:], kwargs)
+    for key, (tensor, source) in opened.items():
+        # The place of the tensor is left open, so that a view does not hold its old values.
+        others = [_OPEN if id(x) == key else x for x in leaves]
+        again = functools.partial(_run_again, function, others, structure)
+        result = _track_views(result, tensor, source, getattr(given[key], "steps", ()), again)
+    if name in ("numpy", "__array__") and first in opened and not opened[first][1].is_snapshot:
+        result.flags.writeable = False  # nothing would notice such a write
+    if name == "__dlpack__" and first in opened and not opened[first][1].is_snapshot:
+        untracked_writes.watch("DLPack", opened[first][1].weight, tensors[first], is_counted=False)
     return result
 
 
-def _track_views(result: Any, given: Any, tensor: Any, source: Copy, *call: Any) -> Any:
-    """A view always belongs to an operation's first argument."""
-    function, args, kwargs = call
-    if getattr(function, "__name__", "") in ("numpy", "__array__") and not source.is_snapshot:
-        result.flags.writeable = False  # nothing would notice such a write
-    if getattr(function, "__name__", "") == "__dlpack__" and not source.is_snapshot:
-        untracked_writes.watch(source.weight, tensor)
-    memory, steps = tensor.untyped_storage().data_ptr(), getattr(given, "steps", ())
+def _run_again(function: Any, leaves: list[Any], structure: Any, whole: torch.Tensor) -> Any:
+    args, kwargs = tree_unflatten([whole if x is _OPEN else x for x in leaves], structure)
+    return function(*args, **kwargs)
 
+
+def _track_views(result: Any, tensor: Any, source: Copy, steps: Any, again: Step) -> Any:
     def track(part: Any, pick: Callable[[Any], Any]) -> Any:
         is_dense = type(part) is torch.Tensor and part.layout == torch.strided
-        if not is_dense or part.untyped_storage().data_ptr() != memory:
+        if not is_dense or part.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr():
             return part
-        return view(part, source, (*steps, lambda whole: pick(function(whole, *args, **kwargs))))
+        return view(part, source, (*steps, lambda whole: pick(again(whole))))
 
     if type(result) in (tuple, list):
         return type(result)(track(part, operator.itemgetter(n)) for n, part in enumerate(result))

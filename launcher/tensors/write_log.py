@@ -1,19 +1,12 @@
 """Find out afterwards whether a whole weight was changed in place, at no cost to each operation.
 
-torch counts a tensor's writes, but `weight.data` has a count of its own. So the aliases that it
-hands to a script are noted too:
-https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parameter.py
+It goes by torch's count of a tensor's writes, also of the aliases that a script has been given.
 """
 
-import sys
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-
-from ..runtime.callers import KNOW_OF_SHARDS
-from ..runtime.seams import never_compiled, replaces
 
 # An inference loop may never ask, and its aliases must not pile up.
 MOST_ALIASES = 64
@@ -66,25 +59,17 @@ def was_written(weight: torch.Tensor) -> bool:
     return written
 
 
-@replaces("torch.nn.parameter", "Parameter.data")
-def logged_data(original: Any) -> property:
-    @never_compiled
-    def get(weight: Any) -> torch.Tensor:
-        alias = original.__get__(weight)
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(KNOW_OF_SHARDS):
-            note_alias(weight, alias)
-        return alias
+def note_write(weight: torch.Tensor) -> None:
+    if log := _logs.get(id(weight)):
+        log.written = True
 
-    @never_compiled
-    def assign(weight: Any, value: Any) -> None:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(KNOW_OF_SHARDS):
-            if getattr(value, "is_lazy", False):
-                value = value.view(value.shape)  # gathers the weight that it stands for
-            if log := _logs.get(id(weight)):
-                log.written = True
-        original.__set__(weight, value)
 
-    return property(get, assign)
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """For writes that torch does not count. A sum of words alone would miss a factor of 2 or -1."""
+    flat = tensor.detach().contiguous().view(-1)
+    is_in_words = not (flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4)
+    words = flat.view(torch.int32 if is_in_words else torch.uint8)
+    return torch.stack([words.sum(dtype=torch.int32), flat.sum().float().view(torch.int32)])
 
 
 def merge_into(master: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -332,7 +332,7 @@ def test_a_gradient_that_is_kept_past_a_later_backward():
     kept = job.model.head.weight.grad.detach()
     job.optimizer.zero_grad()
     job.backward(1)
-    with refused("a later backward has used up"):
+    with refused("a later backward", "has used up"):
         job.model.head.weight.grad.add_(kept)
 
 

@@ -34,12 +34,14 @@ def save(update: Update, names: dict[Any, str], folder: Path) -> None:
     """On all ranks, once DeepSpeed has written its own files."""
     is_adam = all(state.keys() == ADAMS_STATE for state in update.inner.state.values())
     needs_it = update.is_composite or update.runs.scalars or not (is_adam and update.inner.state)
-    if not ranks.vote([int(bool(needs_it))], "MAX", device=update.device)[0]:
+    others = [flat_state.of_no_weight() for flat_state in update.flat.values()]
+    if not ranks.vote([int(bool(needs_it) or any(others))], "MAX", device=update.device)[0]:
         return
     content = {
         "format": FORMAT,
         "ranks": update.layout.ranks,
         "scalars": {names[weight]: scalars for weight, scalars in update.runs.scalars.items()},
+        "of_no_weight": others,
         "by_weight": [pickles.dump(member.optimizer, names) for member in update.by_weight],
     }
     torch.save(content, folder / FILE.format(update.layout.rank))
@@ -78,6 +80,10 @@ def _adopt(update: Update, names: dict[Any, str], files: list[Any], folder: Path
         else:
             _adopt_earlier(update, member, names, files, folder)
     update.pool.changed()
+    others = files[0].get("of_no_weight", ()) if files else ()
+    for member, entries in zip(update.flat, others, strict=False):
+        for key, value in entries.items():
+            member.optimizer.state[key] = value
     for flat_state in update.flat.values():
         flat_state.show()
 

@@ -84,7 +84,7 @@ class FlatState:
     def show(self) -> None:
         """After a step or a load."""
         if self._is_opaque:
-            self._lazy.content = None
+            self._member.optimizer.state, self._lazy.content = self._lazy, None
         elif self._is_open:
             self.show_in(self._member.optimizer.state)
 
@@ -99,6 +99,8 @@ class FlatState:
                 continue
             entries = state.setdefault(weight, {})
             entries.update(copy.deepcopy(scalars))
+            if self._member.runs_as_cpu_adam and "fused" in self._member.optimizer.defaults:
+                entries["step"] = torch.tensor(float(scalars["step"]))  # as torch's own keeps it
             for place, name in enumerate(sorted(tensors)):
                 if not self._is_as_shown(weight, name, entries.get(name)):
                     number = -1 - self._numbers[weight] * MOST_ENTRIES - place
@@ -111,6 +113,8 @@ class FlatState:
         """On all ranks, before a step or a save."""
         if not self._is_open:
             return
+        if not self._shown:  # the script may have replaced a state that it has never looked at
+            self.show_in({})
         state = self._member.optimizer.state
         changed = [weight for weight in self._own if self._has_changed(weight, state.get(weight))]
         if changed and self._is_opaque:
@@ -126,6 +130,11 @@ class FlatState:
         for weight in changed:
             entries = state.get(weight)
             self._runs.scalars[weight] = self._put(weight, entries, histories) if entries else None
+
+    def of_no_weight(self) -> dict[Any, Any]:
+        """The entries that the script has added under keys of its own."""
+        state = self._member.optimizer.state if self._is_open else {}
+        return {key: value for key, value in state.items() if not torch.is_tensor(key)}
 
     def _put(self, weight: Any, entries: dict[str, Any], histories: dict[str, Any]) -> Any:
         piece = self._pool.layout.pieces[weight]

@@ -14,7 +14,7 @@ from ...tensors import guard
 from ...tensors.sharded import cannot, cut
 from ...tensors.storage import Pool
 from .kinds import Member
-from .masters import GradientOf, Masters
+from .masters import GradientOf, Left, Masters
 
 
 def optimizers_in(optimizer: Any) -> list[Any]:
@@ -35,7 +35,12 @@ class General:
         self._has_told = False
         self.take_in()
 
-    def call(self, method: Callable[[], Any], gradient_of: GradientOf | None) -> None:
+    def call(
+        self,
+        method: Callable[[], Any],
+        gradient_of: GradientOf | None = None,
+        left: Left | None = None,
+    ) -> None:
         """A collective."""
         pool = self._pool
         self.take_in()
@@ -44,7 +49,7 @@ class General:
                 guard.even_in_a_call(weight)
         pool.gathered_bytes, pool.is_stepping = 0, True
         try:
-            with self._same_draws(), self.masters.as_the_weights(gradient_of):
+            with self._same_draws(), self.masters.as_the_weights(gradient_of, left):
                 method()
         except RuntimeError as error:
             if "data pointer" not in str(error):

@@ -18,6 +18,8 @@ from ...tensors.storage import Pool, Shard
 
 MASTER = "_mylaunch_master"
 GradientOf = Callable[[Any], torch.Tensor | None]
+# It is told of each gradient that the optimizer has used: how to get what is left of it, if any.
+Left = Callable[[Any, Callable[[], torch.Tensor] | None], None]
 
 
 class Master:
@@ -44,8 +46,13 @@ class Master:
     def gradient(self, value: Any) -> None:
         self._gradient, self._gradient_of = value, None
 
-    def end(self) -> None:
+    def _own_gradient(self) -> torch.Tensor:
+        return own_part(self._gradient, self.cuts)
+
+    def end(self, left: Left | None) -> None:
         """After `weight.data = new`, earlier views keep the old values, and `new` is the weight."""
+        if left and self._gradient_of is None:
+            left(self._weight, self._own_gradient if self._gradient is not None else None)
         self.gradient, new, memory = None, self.value, self._shard.local
         if getattr(new, "shard", None) is self._shard and new.is_flat:
             return
@@ -114,7 +121,9 @@ class Masters:
         torch._C._set_throw_on_mutable_data_ptr(self._blank)
 
     @contextlib.contextmanager
-    def as_the_weights(self, gradient_of: GradientOf | None = None) -> Iterator[None]:
+    def as_the_weights(
+        self, gradient_of: GradientOf | None = None, left: Left | None = None
+    ) -> Iterator[None]:
         """Only while the parameters are plain ones, as in a step."""
         before = {weight: (type(weight), weight.data) for weight in self._masters}
         for weight, master in self._masters.items():
@@ -129,7 +138,7 @@ class Masters:
                 weight.data = data
                 del vars(weight)[MASTER]
         for master in self._masters.values():
-            master.end()
+            master.end(left)
 
     def version(self) -> list[tuple[int, int]]:
         return [(id(master.value), master.value._version) for master in self._masters.values()]

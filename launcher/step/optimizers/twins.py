@@ -10,7 +10,7 @@ import torch
 from ...errors import Refusal
 from ...runtime.callers import in_script
 from ...runtime.zero import name_of, weights_of
-from .kinds import Member, step_without_hooks
+from .kinds import NOT_IN_CPU_ADAM, Member, step_without_hooks
 
 
 class SharedGroup(ChainMap[str, Any]):
@@ -59,7 +59,7 @@ def cpu_adam_for(optimizer: Any) -> Any:
         modes = {bool(optimizer.adam_w_mode)}
     else:
         return None
-    if len(modes) > 1 or any(group.get("amsgrad") or group.get("maximize") for group in groups):
+    if len(modes) > 1 or any(group.get(name) for group in groups for name in NOT_IN_CPU_ADAM):
         return None
     twin = DeepSpeedCPUAdam(weights_of(optimizer), adamw_mode=modes.pop())
     vars(twin)["step"] = step_without_hooks(twin)

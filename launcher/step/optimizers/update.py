@@ -93,6 +93,7 @@ class Update:
                 driver.call(
                     functools.partial(member.step, *args, **kwargs),
                     lambda weight: None if weight in skipped else self._gradients.piece(weight),
+                    self._gradients.left_by_the_optimizer,
                 )
             elif driver:
                 driver.step(self._gradients.piece, skipped)
@@ -104,7 +105,7 @@ class Update:
         if isinstance(driver := self.by_weight[member], General):
             self.layout.land_writes()
             with torch.no_grad(), self._changing_state(member):
-                driver.call(method, None)
+                driver.call(method)
             self.layout.publish()
 
     def load(self, member: Member, method: Callable[[], Any]) -> Any:
