@@ -28,6 +28,7 @@ from .resolve import PRECISION
 
 MODULE = "accelerate.accelerator"
 MICRO_BATCH, CLIPPING = "train_micro_batch_size_per_gpu", "gradient_clipping"
+BY_TRAINER = "_mylaunch_by_trainer"
 
 
 @wraps(MODULE, "Accelerator.__init__", "deepspeed_plugin", "dynamo_plugin", "dynamo_backend")
@@ -81,6 +82,7 @@ def with_resolved_plugins(original: Any, accelerator: Any, *args: Any, **kwargs:
     with session.library_repeats.entered():
         original(*call.args, **call.kwargs)
     current.make_live(accelerator.state.dynamo_plugin)
+    vars(accelerator)[BY_TRAINER] = by_trainer
 
 
 def _typed_accumulation(given: dict[str, Any]) -> Settings:
@@ -114,7 +116,7 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
     objects = tuple(
         script_compile.take_over(o) if isinstance(o, torch.nn.Module) else o for o in objects
     )
-    before = copy.deepcopy(config)
+    before, accumulation = copy.deepcopy(config), accelerator.gradient_accumulation_steps
     several = PreparedOptimizers(objects)
     # accelerate would fill in 1.0, also where nobody has asked for clipping.
     if limit_is_open := config.get(CLIPPING, AUTO) == AUTO:
@@ -153,6 +155,9 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
             is_served=not _trains(wrapped),
             limit_is_open=limit_is_open,
         )
+    if vars(accelerator).get(BY_TRAINER):
+        # The Trainer divides each loss itself, so its `accelerator.backward` must not.
+        accelerator.gradient_accumulation_steps = accumulation
     if newest is not wrapped and not _trains(newest):
         # What was filled in for a frozen model must not bind the model that will be trained.
         config.clear()

@@ -8,6 +8,7 @@ import copy
 import inspect
 import itertools
 import socket
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,7 +86,11 @@ def initialize(original: Any, *args: Any, **kwargs: Any) -> Any:
         alias.follow_the_weight()
     if engine.basic_optimizer is not None:
         session.current().has_an_engine_that_trains = True
-        limit = resolved.settings[session.CLIPPING]
+        # A further model's own settings count as forced, but only over the job's config.
+        planned = session.current().plan.settings.get(session.CLIPPING)
+        limit = replace(
+            resolved.settings[session.CLIPPING], forced=bool(planned and planned.forced)
+        )
         step_of(engine).start_training(choice.members, choice.fallback_reason, limit)
         scripts_optimizer.take_calls(step_of(engine))
     job.current().watcher.engine_built(step_of(engine))
@@ -123,7 +128,8 @@ def _resolve(config: Any, optimizer: Any, *, is_frozen: bool) -> Resolved:
     if is_derived or is_frozen or current.has_an_engine_that_trains:
         own = current.for_a_further_model(own)
     resolved = current.resolve(own)
-    if optimizer is not None and "optimizer" in resolved.deepspeed:
+    is_direct = not session.library_repeats.active
+    if optimizer is not None and "optimizer" in resolved.deepspeed and is_direct:
         ranks.warn("The script passes an optimizer, so DeepSpeed ignores deepspeed.optimizer.")
     return resolved
 

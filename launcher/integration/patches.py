@@ -91,6 +91,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "libraries.diffusers_ema": [],
     "libraries.launchers": [],
     "integration.trainer": [],
+    "integration.trainer_engine": [],
     "integration.typed_arguments": [],
     "libraries.ulysses": [],
     "integration.zero_init": [],

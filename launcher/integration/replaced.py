@@ -40,6 +40,12 @@ def note_trainer(trainer: Any) -> None:
     for section, name in METHODS.items():
         if not getattr(trainer, name).__module__.startswith(("transformers.", "trl.")):
             choices.setdefault(section, []).append(f"{type(trainer).__name__}.{name}")
+    given = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+    for section, own in given.items():
+        if own is not None:
+            choices.setdefault(section, []).append(f"the Trainer's {type(own).__name__}")
+    if kind := getattr(trainer, "optimizer_cls_and_kwargs", None):
+        choices.setdefault("optimizer", []).append(f"the Trainer's {kind[0].__name__}")
     if trainer.args.weight_decay:
         choices.setdefault("optimizer", []).append(NO_DECAY)
 

@@ -6,17 +6,14 @@ https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/traini
 https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py
 """
 
-import copy
 import os
 from typing import Any
 
-from ..checkpoints import preemption
 from ..config.settings import Key, Setting, Settings, explicit
 from ..errors import Refusal
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import wraps
-from ..step import job
 from . import engine, replaced, session
 from .resolve import ENABLED, PRECISION, Resolved, auto_cast
 from .typed_arguments import take_typed
@@ -33,7 +30,6 @@ KEYS_OF_ARGUMENTS: dict[str, Key] = {
     "bf16": ("deepspeed", "bf16", "enabled"),
     "fp16": ("deepspeed", "fp16", "enabled"),
 }
-BEFORE = "_mylaunch_config_before_the_engine"
 
 
 @wraps("transformers.training_args", "TrainingArguments.__post_init__")
@@ -126,37 +122,3 @@ def with_arguments_read(original: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer passes its arguments on to an Accelerator, with their defaults filled in."""
     with session.library_repeats.entered():
         return original(*args, **kwargs)
-
-
-@wraps(TRAINER, "deepspeed_init", "num_training_steps", "inference")
-def keep_the_config(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`evaluate()` before `train()` strips the optimizer from the config, and needs stage 3."""
-    holder = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
-    vars(trainer).setdefault(BEFORE, copy.deepcopy(holder.config))
-    if not kwargs.get("inference"):
-        replaced.note_trainer(trainer)
-        job.current().planned_steps = kwargs.get("num_training_steps")
-        return original(trainer, *args, **kwargs)
-    holder.config.pop("scheduler", None)
-    if holder.is_zero3():
-        return original(trainer, *args, **kwargs)
-    # Stages 1 and 2 shard only what training needs, so this engine has none.
-    holder.config.pop("optimizer", None)
-    holder.config["zero_optimization"] = {"stage": 0}
-    return None, None
-
-
-@wraps(TRAINER, "Trainer.train", "resume_from_checkpoint", "trial")
-def with_a_new_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Each `train()` makes a new optimizer, which the engine of an earlier call would not use."""
-    config = vars(trainer).pop(BEFORE, None)
-    if config is not None and trainer.deepspeed is not None:
-        accelerator = trainer.accelerator
-        engine.retire(trainer.deepspeed)
-        accelerator._models = [m for m in accelerator._models if m is not trainer.deepspeed]
-        accelerator.deepspeed_engine_wrapped = trainer.deepspeed = None
-        trainer.model_wrapped = trainer.model
-        live = accelerator.state.deepspeed_plugin.hf_ds_config.config
-        live.clear()
-        live.update(config)
-    return preemption.train(original, trainer, *args, **kwargs)
