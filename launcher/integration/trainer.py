@@ -18,7 +18,6 @@ from . import engine, replaced, session
 from .resolve import ENABLED, PRECISION, Resolved, auto_cast
 from .typed_arguments import take_typed
 
-TRAINER = "transformers.trainer"
 ADAM = ("deepspeed", "optimizer", "params")
 KEYS_OF_ARGUMENTS: dict[str, Key] = {
     "per_device_train_batch_size": ("deepspeed", "train_micro_batch_size_per_gpu"),
@@ -115,10 +114,3 @@ def finalize(original: Any, holder: Any, args: Any, model: Any, *rest: Any, **kw
         original(holder, args, model, *rest, **kwargs)
     except ValueError as error:
         raise Refusal(f"{in_script('The Trainer')}: {error}") from None
-
-
-@wraps(TRAINER, "Trainer.create_accelerator_and_postprocess")
-def with_arguments_read(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The Trainer passes its arguments on to an Accelerator, with their defaults filled in."""
-    with session.library_repeats.entered():
-        return original(*args, **kwargs)

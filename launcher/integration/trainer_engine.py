@@ -15,17 +15,41 @@ from ..runtime.seams import changed, wraps
 from ..step import job
 from ..step.accelerate_hooks import MEMBER
 from ..step.step import step_of
-from . import engine, replaced
+from . import engine, replaced, session
 
 TRAINER = "transformers.trainer"
+# On transformers' holder of the config.
 BEFORE = "_mylaunch_config_before_the_engine"
+
+
+@wraps(TRAINER, "Trainer.create_accelerator_and_postprocess")
+def with_arguments_read(original: Any, trainer: Any) -> Any:
+    """The Trainer passes its arguments on to an Accelerator, with their defaults filled in."""
+    from accelerate.state import AcceleratorState
+
+    if plugin := trainer.args.deepspeed_plugin:
+        _forget_the_last_engine(plugin.hf_ds_config)
+        # accelerate takes a plugin only for the first Accelerator of its state.
+        if AcceleratorState._shared_state.get("deepspeed_plugins"):
+            AcceleratorState._reset_state()
+    with session.library_repeats.entered():
+        return original(trainer)
+
+
+def _forget_the_last_engine(holder: Any) -> None:
+    """What was filled in or taken out for one engine must not bind the next."""
+    if before := vars(holder).pop(BEFORE, None):
+        holder.config.clear()
+        holder.config.update(before)
 
 
 @wraps(TRAINER, "deepspeed_init", "num_training_steps", "inference")
 def for_an_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     holder = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
-    vars(trainer).setdefault(BEFORE, copy.deepcopy(holder.config))
+    _forget_the_last_engine(holder)
+    vars(holder)[BEFORE] = copy.deepcopy(holder.config)
     if not kwargs.get("inference"):
+        _refuse_another_precision(trainer.args)
         job.current().planned_steps = kwargs.get("num_training_steps")
         _follow_the_arguments(holder, trainer.args)
         return _with_its_own_optimizer(trainer, holder, lambda: original(trainer, *args, **kwargs))
@@ -36,6 +60,15 @@ def for_an_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any
     holder.config.pop("optimizer", None)
     holder.config["zero_optimization"] = {"stage": 0}
     return None, None
+
+
+def _refuse_another_precision(arguments: Any) -> None:
+    for dtype in "bf16", "fp16":
+        if getattr(arguments, f"{dtype}_full_eval") and not getattr(arguments, dtype):
+            raise Refusal(
+                f"{in_script('trainer.train()')}: with {dtype}_full_eval, DeepSpeed would also "
+                f"train in {dtype}. Drop that argument, or pass {dtype}=True as well."
+            )
 
 
 def _follow_the_arguments(holder: Any, arguments: Any) -> None:
@@ -77,17 +110,13 @@ def _with_its_own_optimizer(trainer: Any, holder: Any, by_transformers: Any) -> 
 @wraps(TRAINER, "Trainer.train", "resume_from_checkpoint", "trial")
 def with_a_new_engine(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The arguments, the weights that train and the optimizer may differ from the last call's."""
-    if BEFORE in vars(trainer) and trainer.deepspeed is not None:
+    if trainer.deepspeed is not None:
         _refuse_to_lose_the_state(trainer)
         accelerator = trainer.accelerator
         engine.retire(trainer.deepspeed)
         accelerator._models = [m for m in accelerator._models if m is not trainer.deepspeed]
         accelerator.deepspeed_engine_wrapped = trainer.deepspeed = None
         trainer.model_wrapped = trainer.model
-        live = accelerator.state.deepspeed_plugin.hf_ds_config.config
-        live.clear()
-        live.update(vars(trainer)[BEFORE])
-    vars(trainer).pop(BEFORE, None)
     return preemption.train(original, trainer, *args, **kwargs)
 
 

@@ -128,3 +128,19 @@ def test_its_accelerators_backward_does_not_divide_by_the_accumulation():
     job = trainer(config_for(), sgd, Sums, gradient_accumulation_steps=3)
     job.train()
     assert_trained_as(job, sgd, factor=3)
+
+
+def test_one_set_of_arguments_serves_several_trainers():
+    peak = {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}
+    job = trainer(config_for(2, scheduler={"type": "WarmupDecayLR", "params": peak}))
+    job.evaluate()
+    for steps in 3, 4:
+        job.args.max_steps = steps
+        job = Trainer(OneBatch(), job.args, train_dataset=job.train_dataset)
+        assert job.train().global_step == job.deepspeed.lr_scheduler.total_num_steps == steps
+        assert job.deepspeed.zero_optimization_stage() == 2
+
+
+def test_an_evaluation_in_16_bits_does_not_change_the_training():
+    with refused("would also train in bf16", "bf16=True"):
+        trainer(config_for(), bf16_full_eval=True).train()
