@@ -4,21 +4,27 @@ https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/scheduler.
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..runtime import ranks
 from ..runtime.seams import changed, wraps
 from . import state_folder
 from .resharding import SAVED_ON
 
 # On a scheduler, and so in its state dict: its steps for one update, if not accelerate's number.
 PACE = "_mylaunch_pace"
+# On the wrapper of a scheduler that accelerate alone would not have wrapped.
+PASSED_OVER = "_mylaunch_passed_over"
 
 
 @wraps("accelerate.accelerator", "Accelerator.load_state", "input_dir")
 def load_state(original: Any, accelerator: Any, input_dir: Any = None, *a: Any, **k: Any) -> Any:
-    result = original(accelerator, state_folder.to_load(accelerator, input_dir), *a, **k)
+    folder = state_folder.to_load(accelerator, input_dir)
+    with changed(accelerator, "_schedulers", _saved_in(folder, accelerator._schedulers)):
+        result = original(accelerator, folder, *a, **k)
     counts = [vars(model).pop(SAVED_ON) for model in accelerator._models if SAVED_ON in vars(model)]
     if counts:
         # It counts micro-batches, of which a step may now have another number.
@@ -27,6 +33,19 @@ def load_state(original: Any, accelerator: Any, input_dir: Any = None, *a: Any, 
             if type(wrapper).__name__ == "AcceleratedScheduler":
                 _keep_the_schedule(wrapper, counts[0], accelerator.num_processes)
     return result
+
+
+def _saved_in(folder: Any, schedulers: list[Any]) -> list[Any]:
+    """The saves of accelerate alone, and of commit 6f60fcf, lack those that it passes over."""
+    if not (folder and any(PASSED_OVER in vars(each) for each in schedulers)):
+        return schedulers
+    found = len(list(Path(folder).expanduser().glob("scheduler*.bin")))
+    [count] = ranks.vote([found], "MAX", device=ranks.device())
+    with_files = [each for each in schedulers if type(each).__name__ == "AcceleratedScheduler"]
+    unsaved = [each for each in with_files[int(count) :] if PASSED_OVER in vars(each)]
+    for each in unsaved:
+        ranks.tell(f"{folder} has no file for the {type(each.scheduler).__name__} to load.")
+    return [each for each in schedulers if each not in unsaved]
 
 
 def _keep_the_schedule(wrapper: Any, before: int, now: int) -> None:

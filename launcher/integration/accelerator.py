@@ -20,6 +20,7 @@ from ..libraries.device import name_the_device
 from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
+from ..runtime.zero import engines
 from ..step.prepared_optimizers import PreparedOptimizers
 from ..step.step import step_of
 from . import script_compile, session
@@ -28,7 +29,8 @@ from .resolve import PRECISION
 
 MODULE = "accelerate.accelerator"
 MICRO_BATCH, CLIPPING = "train_micro_batch_size_per_gpu", "gradient_clipping"
-BY_TRAINER = "_mylaunch_by_trainer"
+# On an Accelerator: the accumulation that it was built with, or None if it is a Trainer's.
+BUILT_WITH = "_mylaunch_accumulation"
 
 
 @wraps(MODULE, "Accelerator.__init__", "deepspeed_plugin", "dynamo_plugin", "dynamo_backend")
@@ -82,7 +84,7 @@ def with_resolved_plugins(original: Any, accelerator: Any, *args: Any, **kwargs:
     with session.library_repeats.entered():
         original(*call.args, **call.kwargs)
     current.make_live(accelerator.state.dynamo_plugin)
-    vars(accelerator)[BY_TRAINER] = by_trainer
+    vars(accelerator)[BUILT_WITH] = None if by_trainer else accelerator.gradient_accumulation_steps
 
 
 def _typed_accumulation(given: dict[str, Any]) -> Settings:
@@ -155,8 +157,9 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
             is_served=not _trains(wrapped),
             limit_is_open=limit_is_open,
         )
-    if vars(accelerator).get(BY_TRAINER):
-        # The Trainer divides each loss itself, so its `accelerator.backward` must not.
+    if vars(accelerator).get(BUILT_WITH, accumulation) != accumulation:
+        # accelerate has put the config's in its place. The script has changed it since, or it is a
+        # Trainer, which divides each loss itself.
         accelerator.gradient_accumulation_steps = accumulation
     if newest is not wrapped and not _trains(newest):
         # What was filled in for a frozen model must not bind the model that will be trained.
@@ -166,7 +169,7 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
 
 
 def _trains(wrapped: Any) -> bool:
-    return wrapped is not None and wrapped.engine.basic_optimizer is not None
+    return bool(wrapped and wrapped.engine in engines() and wrapped.engine.basic_optimizer)
 
 
 def _settle_micro_batch(accelerator: Any, config: dict[str, Any], objects: Any) -> dict[str, Any]:

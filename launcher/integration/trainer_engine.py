@@ -104,6 +104,8 @@ def _with_its_own_optimizer(trainer: Any, holder: Any, by_transformers: Any) -> 
 
     with changed(trainer, "create_optimizer", create_unless_it_has_one):
         optimizer, scheduler = by_transformers()
+    for group in own.param_groups if own and scheduler else ():
+        group.pop("initial_lr", None)  # the script's scheduler will not run
     return optimizer, scheduler or own_scheduler
 
 

@@ -34,6 +34,20 @@ def _member_of(wrapper: Any, step: Step) -> Member:
     return vars(wrapper).get(MEMBER) or step.members[0]
 
 
+@wraps(ACCELERATOR, "Accelerator.backward", "loss")
+def require_an_engine_that_trains(
+    original: Any, accelerator: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if accelerator.distributed_type == "DEEPSPEED":
+        wrapped = accelerator.deepspeed_engine_wrapped
+        if wrapped is None or wrapped.engine.basic_optimizer is None:
+            raise Refusal(
+                f"{in_script('accelerator.backward')} has no model that trains. DeepSpeed needs "
+                "both in one call: model, optimizer = accelerator.prepare(model, optimizer)."
+            )
+    return original(accelerator, *args, **kwargs)
+
+
 @wraps(MODULE, "DeepSpeedEngineWrapper.backward", "loss", "sync_gradients")
 def backward(
     original: Any, wrapper: Any, loss: Any, sync_gradients: bool = True, **kwargs: Any
@@ -80,8 +94,10 @@ def zero_grad(original: Any, wrapper: Any, set_to_none: bool | None = None) -> N
     owner = _step_for(wrapper)
     if owner is None or (timing := owner.timing) is None:
         return
-    if timing.is_accumulating and not timing.has_direct_backward:
-        return
+    if timing.is_accumulating:
+        timing.refuse_a_direct_backward("optimizer.zero_grad()", owner.engine)
+        if not timing.has_direct_backward:
+            return
     gradients, weights = owner.gradients, _member_of(wrapper, owner).weights
     if gradients and gradients.phase is not Phase.EMPTY and set_to_none is not False:
         for weight in weights:
@@ -131,6 +147,7 @@ def clip_by_norm(
         return Norm(torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type))
     if max_norm != math.inf:
         if not (timing.in_backward or reason):
+            timing.refuse_a_direct_backward("clip_grad_norm_", owner.engine)
             raise between_micro_batches("clip_grad_norm_")
         owner.clipping.require_deepspeeds_own(max_norm if norm_type == 2 else None)
     return original(accelerator, parameters, max_norm, norm_type)

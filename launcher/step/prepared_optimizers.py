@@ -1,12 +1,14 @@
 """The optimizers that a script passes to `accelerator.prepare` are the ones that run.
 
-Alone, accelerate keeps only the last optimizer and the last scheduler.
+Alone, accelerate keeps only the last optimizer and the last scheduler, and leaves a scheduler
+that comes without its model as it is, so that it steps at another pace than under DDP.
 """
 
 from typing import Any
 
 import torch
 
+from ..checkpoints.schedules import PASSED_OVER
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.zero import engines, weights_of
@@ -21,14 +23,16 @@ def _refuse_one_without_its_model(optimizers: list[Any]) -> None:
     if any(weight in taken for optimizer in optimizers for weight in weights_of(optimizer)):
         raise Refusal(
             f"{in_script('accelerator.prepare')} has an optimizer without its model, so DeepSpeed "
-            "would never step it. Pass both in one call."
+            "would never step it. Pass both in one call, also if the model is prepared already."
         )
 
 
 class PreparedOptimizers:
     def __init__(self, objects: tuple[Any, ...]) -> None:
-        self._objects = objects
         optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
+        # A model that is prepared again, with a new optimizer, gets a new engine.
+        again = {id(engine): engine.module for engine in engines()} if optimizers else {}
+        self._objects = objects = tuple(again.get(id(item), item) for item in objects)
         has_model = any(isinstance(item, torch.nn.Module) for item in objects)
         if optimizers and not has_model:
             _refuse_one_without_its_model(optimizers)
@@ -39,47 +43,46 @@ class PreparedOptimizers:
             )
         are_several = has_model and optimizers[1:]
         self._composite = Composite(list(map(Member, optimizers))) if are_several else None
+        schedulers = list(filter(_is_scheduler, objects))
+        self._left_to_us = schedulers[:-1] if has_model and not are_several else schedulers
 
     def as_one(self) -> tuple[Any, ...]:
         """The objects for accelerate. It passes None through."""
-        if self._composite is None:
-            return self._objects
         return tuple(
-            self._composite
+            None
+            if id(item) in map(id, self._left_to_us)
+            else (self._composite or item)
             if isinstance(item, torch.optim.Optimizer)
-            else None
-            if _is_scheduler(item)
             else item
             for item in self._objects
         )
 
     def hand_out(self, accelerator: Any, prepared: tuple[Any, ...]) -> tuple[Any, ...]:
-        from accelerate.scheduler import AcceleratedScheduler
+        own = self._wrap_the_optimizers(accelerator, prepared)
+        for scheduler in self._left_to_us:
+            own[id(scheduler)] = wrapper = accelerator.prepare_scheduler(scheduler)
+            vars(wrapper)[PASSED_OVER] = True
+            if stepped := own.get(id(scheduler.optimizer)):
+                wrapper.optimizers = [stepped]
+        pairs = zip(self._objects, prepared, strict=True)
+        return tuple(own.get(id(item), result) for item, result in pairs)
 
+    def _wrap_the_optimizers(self, accelerator: Any, prepared: tuple[Any, ...]) -> dict[int, Any]:
+        """Returns the wrappers of several optimizers, by their ids."""
         newest = accelerator.deepspeed_engine_wrapped
         wrappers = [w for w in accelerator._optimizers if any(w is item for item in prepared)]
         step = step_of(newest.engine) if newest and wrappers else None
         if step is None or wrappers[-1].optimizer is not newest.engine.optimizer:
-            return prepared
+            return {}
         shared = wrappers[-1]
         if self._composite is None:
             for member in step.members:
                 stand_for(member, shared, step)
-            return prepared
-        own = {
+            return {}
+        return {
             id(member.optimizer): stand_for(member, type(shared)(shared.optimizer), step)
             for member in step.members
         }
-        for scheduler in filter(_is_scheduler, self._objects):
-            own[id(scheduler)] = AcceleratedScheduler(
-                scheduler,
-                own.get(id(scheduler.optimizer), shared),
-                step_with_optimizer=accelerator.step_scheduler_with_optimizer,
-                split_batches=accelerator.split_batches,
-            )
-            accelerator._schedulers.append(own[id(scheduler)])
-        pairs = zip(self._objects, prepared, strict=True)
-        return tuple(own.get(id(item), result) for item, result in pairs)
 
 
 def _is_scheduler(item: Any) -> bool:

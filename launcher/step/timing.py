@@ -58,19 +58,28 @@ class Timing:
                 "does, pass --set optimizer_step=backward. If no step is meant, =script."
             )
 
+    def refuse_a_direct_backward(self, call: str, engine: Any) -> None:
+        if self.has_direct_backward and not self._is_served:
+            raise Refusal(
+                f"{in_script(call)} is for a second model of one Accelerator, whose backward "
+                "serves only the first. Give each model that trains an Accelerator of its own, or "
+                "call accelerator.free_memory() once the first is done."
+            )
+        if self.has_direct_backward and engine.gradient_accumulation_steps() > 1:
+            raise Refusal(
+                f"{in_script(call)} follows a loss.backward() of the script's own, which DeepSpeed "
+                "divides by the accumulation. Write accelerator.backward(loss)."
+            )
+
     def check_the_scripts_step(self, engine: Any) -> None:
         """Stop where `optimizer.step()` cannot do what it does in plain torch."""
         self.was_called = True
         taken, self._taken = self._taken, 0
-        if self.has_direct_backward and not self._is_served:
+        self.refuse_a_direct_backward("optimizer.step()", engine)
+        if _has_two_schedulers(engine):
             problem = (
-                "is for a second model of one Accelerator, whose backward serves only the first. "
-                "Give each model that trains an Accelerator of its own."
-            )
-        elif self.has_direct_backward and engine.gradient_accumulation_steps() > 1:
-            problem = (
-                "follows a loss.backward() of the script's own, which DeepSpeed divides by the "
-                "accumulation. Write accelerator.backward(loss)."
+                "has a scheduler of the script's and one of the DeepSpeed config's, and both set "
+                "the rate. Take `scheduler` out of the config, or the scheduler out of the script."
             )
         elif self.is_accumulating:
             problem = (
@@ -93,6 +102,12 @@ class Timing:
 
     def _has_changed(self, engine: Any) -> bool:
         return _settings(engine.optimizer.param_groups) != self._settings
+
+
+def _has_two_schedulers(engine: Any) -> bool:
+    """torch's schedulers leave `initial_lr` in each group, and DeepSpeed's own do not."""
+    is_deepspeeds = type(engine.lr_scheduler).__module__.startswith("deepspeed.")
+    return is_deepspeeds and "initial_lr" in engine.optimizer.param_groups[0]
 
 
 def _settings(groups: list[Any]) -> list[dict[str, Any]]:

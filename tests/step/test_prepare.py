@@ -1,0 +1,100 @@
+"""However a script spreads its objects over calls of `prepare`, it trains as under DDP or stops."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+from harness import RANK, RANKS, refused, said, start_anew
+from loops import Net, assert_same, config_for, sgd, steps
+from torch.optim.lr_scheduler import ExponentialLR
+
+pytestmark = pytest.mark.ranks({})
+
+
+def begin(config=None, **options):
+    start_anew(config or config_for())
+    model = Net()
+    return Accelerator(**options), model, *sgd(model)
+
+
+def train(accelerator, engine, optimizer, *schedulers, batches=4):
+    for batch in range(batches):
+        with accelerator.accumulate(engine):
+            accelerator.backward(engine(batch))
+            optimizer.step()
+            for scheduler in schedulers:
+                scheduler.step()
+            optimizer.zero_grad()
+    return optimizer.param_groups[0]["lr"]
+
+
+def test_a_scheduler_that_is_prepared_later_steps_for_each_rank_and_is_saved(capsys):
+    accelerator, model, optimizer = begin(gradient_accumulation_steps=2)
+    engine, optimizer = accelerator.prepare(model, optimizer)
+    scheduler = accelerator.prepare(ExponentialLR(optimizer, 0.5))
+    assert train(accelerator, engine, optimizer, scheduler) == 0.1 * 0.5 ** (2 * RANKS)
+    accelerator.save_state("scheduled")
+    train(accelerator, engine, optimizer, scheduler)
+    accelerator.load_state("scheduled")
+    assert scheduler.state_dict()["last_epoch"] == 2 * RANKS
+
+    accelerator.wait_for_everyone()
+    if RANK == 0:
+        Path("scheduled/scheduler.bin").unlink()
+    accelerator.wait_for_everyone()
+    accelerator.load_state("scheduled")
+    assert said(capsys, "has no file for the ExponentialLR")
+
+
+def test_two_schedulers_both_run():
+    accelerator, model, optimizer = begin()
+    schedulers = ExponentialLR(optimizer, 0.5), ExponentialLR(optimizer, 0.25)
+    prepared = accelerator.prepare(model, optimizer, *schedulers)
+    assert train(accelerator, *prepared, batches=1) == 0.1 * 0.125**RANKS
+
+
+def test_a_scheduler_beside_the_configs_stops():
+    accelerator, model, optimizer = begin(config_for(scheduler={"type": "WarmupLR", "params": {}}))
+    engine, optimizer = accelerator.prepare(model, optimizer)
+    with refused("both set the rate", "Take `scheduler` out"):
+        train(accelerator, engine, optimizer, ExponentialLR(optimizer, 0.5))
+
+
+def test_an_accumulation_that_is_set_before_prepare_holds():
+    accelerator, model, optimizer = begin(gradient_accumulation_steps=2)
+    accelerator.gradient_accumulation_steps = 4
+    engine, optimizer = accelerator.prepare(model, optimizer)
+    train(accelerator, engine, optimizer)
+    assert engine.global_steps == 1
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("as_engine", [False, True])
+def test_a_model_is_prepared_again_with_a_new_optimizer(stage, as_engine):
+    def loop(job):
+        steps(job, 2)
+        job.optimizer = torch.optim.SGD(job.model.parameters(), 0.05)
+        if not job.is_plain:
+            model = job.engine if as_engine else job.model
+            job.engine, job.optimizer = job.accelerator.prepare(model, job.optimizer)
+        job.objects = [job.optimizer]
+        steps(job, 2, first=2)
+
+    assert_same(loop, stage=stage)
+
+
+@pytest.mark.parametrize("method", ["prepare", "prepare_model"])
+def test_a_model_that_was_prepared_without_its_optimizer_stops(method):
+    accelerator, model, optimizer = begin()
+    model = getattr(accelerator, method)(model)
+    with refused("has no model that trains", "prepare(model, optimizer)"):
+        train(accelerator, model, optimizer)
+
+
+def test_a_second_model_is_named_as_the_cause_also_with_accumulation():
+    accelerator, model, optimizer = begin(gradient_accumulation_steps=2)
+    accelerator.prepare(model, optimizer)
+    second = Net()
+    with refused("second model of one Accelerator", "free_memory()"):
+        train(accelerator, *accelerator.prepare(second, *sgd(second)))
