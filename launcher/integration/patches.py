@@ -102,6 +102,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "step.optimizer_choice": [],
     "step.engine_hooks": [],
     "step.accelerate_hooks": [],
+    "step.without_an_engine": [],
     "step.checkpoint_hooks": [],
 }
 # These change torch itself, which a job without an engine must find as it is.

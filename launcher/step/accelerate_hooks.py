@@ -156,7 +156,7 @@ def clip_by_norm(
 @wraps(ACCELERATOR, "Accelerator.clip_grad_value_", "parameters", "clip_value")
 def clip_by_value(original: Any, accelerator: Any, parameters: Any, clip_value: float) -> Any:
     wrapped = getattr(accelerator, "deepspeed_engine_wrapped", None)
-    if wrapped and step_of(wrapped.engine).gradients:
+    if wrapped and (timing := step_of(wrapped.engine).timing) and not timing.in_backward:
         return torch.nn.utils.clip_grad_value_(parameters, clip_value)
     return original(accelerator, parameters, clip_value)
 

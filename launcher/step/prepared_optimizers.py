@@ -11,20 +11,11 @@ import torch
 from ..checkpoints.schedules import PASSED_OVER
 from ..errors import Refusal
 from ..runtime.callers import in_script
-from ..runtime.zero import engines, weights_of
+from ..runtime.zero import engines
 from .accelerate_hooks import MEMBER, stand_for
 from .optimizers.kinds import Member
 from .optimizers.twins import Composite
 from .step import step_of
-
-
-def _refuse_one_without_its_model(optimizers: list[Any]) -> None:
-    taken = {weight for engine in engines() for weight in engine.module.parameters()}
-    if any(weight in taken for optimizer in optimizers for weight in weights_of(optimizer)):
-        raise Refusal(
-            f"{in_script('accelerator.prepare')} has an optimizer without its model, so DeepSpeed "
-            "would never step it. Pass both in one call, also if the model is prepared already."
-        )
 
 
 class PreparedOptimizers:
@@ -34,8 +25,7 @@ class PreparedOptimizers:
         again = {id(engine): engine.module for engine in engines()} if optimizers else {}
         self._objects = objects = tuple(again.get(id(item), item) for item in objects)
         has_model = any(isinstance(item, torch.nn.Module) for item in objects)
-        if optimizers and not has_model:
-            _refuse_one_without_its_model(optimizers)
+        self._without_a_model = [] if has_model else optimizers
         if has_model and any(MEMBER in vars(optimizer) for optimizer in optimizers):
             raise Refusal(
                 f"{in_script('accelerator.prepare')} is given an optimizer that is prepared "
@@ -58,7 +48,8 @@ class PreparedOptimizers:
         )
 
     def hand_out(self, accelerator: Any, prepared: tuple[Any, ...]) -> tuple[Any, ...]:
-        own = self._wrap_the_optimizers(accelerator, prepared)
+        own = {id(each): accelerator.prepare_optimizer(each) for each in self._without_a_model}
+        own |= self._wrap_the_optimizers(accelerator, prepared)
         for scheduler in self._left_to_us:
             own[id(scheduler)] = wrapper = accelerator.prepare_scheduler(scheduler)
             vars(wrapper)[PASSED_OVER] = True

@@ -98,3 +98,32 @@ def test_a_second_model_is_named_as_the_cause_also_with_accumulation():
     second = Net()
     with refused("second model of one Accelerator", "free_memory()"):
         train(accelerator, *accelerator.prepare(second, *sgd(second)))
+
+
+def test_a_model_from_prepare_model_that_trains_stops():
+    accelerator, model, optimizer = begin()
+    accelerator.prepare_model(model)(0).backward()
+    with refused("model from prepare_model", "accelerator.prepare."):
+        optimizer.step()
+
+
+def test_an_optimizer_for_a_tensor_of_no_model_accumulates_and_is_saved():
+    accelerator, model, optimizer = begin(gradient_accumulation_steps=2)
+    engine, optimizer = accelerator.prepare(model, optimizer)
+    bias = torch.zeros((), device=accelerator.device, requires_grad=True)
+    own = accelerator.prepare(torch.optim.SGD([bias], 1.0, momentum=0.5))
+
+    def step():
+        for batch in range(2):
+            with accelerator.accumulate(engine):
+                accelerator.backward(engine(batch) + bias)
+                for each in optimizer, own:
+                    each.step(), each.zero_grad()
+
+    step()
+    assert bias.item() == -1
+    accelerator.save_state("two-optimizers")
+    step()
+    assert own.state[bias]["momentum_buffer"].item() == 1.5
+    accelerator.load_state("two-optimizers")
+    assert own.state[bias]["momentum_buffer"].item() == 1
