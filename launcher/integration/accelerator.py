@@ -21,8 +21,10 @@ from ..runtime import ranks
 from ..runtime.callers import in_script
 from ..runtime.seams import bind, wraps
 from ..runtime.zero import engines
+from ..sharding.layout import PARALLELISM
 from ..step.prepared_optimizers import PreparedOptimizers
 from ..step.step import step_of
+from ..tensors.replicas import take_the_first_ranks_buffers
 from . import script_compile, session
 from .engine import fill_auto_sizes
 from .resolve import PRECISION
@@ -157,6 +159,9 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
             is_served=not _trains(wrapped),
             limit_is_open=limit_is_open,
         )
+        ddp = accelerator.ddp_handler
+        if step.fallback_reason != PARALLELISM and (ddp is None or ddp.broadcast_buffers):
+            take_the_first_ranks_buffers(newest.engine)
     if vars(accelerator).get(BUILT_WITH, accumulation) != accumulation:
         # accelerate has put the config's in its place. The script has changed it since, or it is a
         # Trainer, which divides each loss itself.

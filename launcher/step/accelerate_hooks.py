@@ -26,7 +26,7 @@ MEMBER = "_mylaunch_member"
 
 
 def _step_for(wrapper: Any) -> Step | None:
-    step = next((step_of(e) for e in engines() if e.optimizer is wrapper.optimizer), None)
+    step = next((step_of(e) for e in engines() if e.optimizer is vars(wrapper)["optimizer"]), None)
     return step if step and step.timing and step.members else None
 
 
@@ -169,6 +169,27 @@ def stand_for(member: Member, wrapper: Any, owner: Step) -> Any:
     return wrapper
 
 
+class Inner:
+    """A wrapper's `optimizer`. Scripts expect their own under DDP, and ZeRO's under DeepSpeed."""
+
+    def __init__(self, own: Any, zeros: Any) -> None:
+        vars(self).update(_own=own, _zeros=zeros)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._own)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._holder_of(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._holder_of(name), name, value)
+
+    def _holder_of(self, name: str) -> Any:
+        is_zeros = hasattr(self._zeros, name) and not hasattr(self._own, name)
+        return self._zeros if is_zeros else self._own
+
+
 @functools.cache
 def _showing_the_scripts(kind: Any) -> Any:
     def own(wrapper: Any) -> Any:
@@ -182,7 +203,7 @@ def _showing_the_scripts(kind: Any) -> Any:
 
     def load_state_dict(wrapper: Any, state: Any) -> None:
         if isinstance(state, list):  # ZeRO's own, of each rank
-            return wrapper.optimizer.load_state_dict(state)
+            return vars(wrapper)["optimizer"].load_state_dict(state)
         if "state" not in state and "zero_stage" in state:
             raise Refusal(
                 f"{in_script('load_state_dict')} is given one rank's state of ZeRO. Pass a list "
@@ -192,4 +213,5 @@ def _showing_the_scripts(kind: Any) -> Any:
 
     names = ("state", "param_groups", "defaults", "state_dict", "add_param_group")
     members = {name: attribute(name) for name in names} | {"load_state_dict": load_state_dict}
+    members["optimizer"] = property(lambda wrapper: Inner(own(wrapper), vars(wrapper)["optimizer"]))
     return type(kind.__name__, (kind,), members)

@@ -47,6 +47,16 @@ class Replicas:
         return torch.stack(list(map(write_log.checksum, wholes)))
 
 
+def take_the_first_ranks_buffers(engine: Any) -> None:
+    """As DDP does. DeepSpeed sends only the weights, so a random buffer would differ by rank."""
+    for buffer in engine.module.buffers() if ranks.world_size() > 1 else ():
+        if type(buffer) is torch.Tensor and buffer.numel() and not buffer.is_sparse:
+            own = buffer.detach().to(engine.device).contiguous()
+            _from_rank(0, own.view(-1).view(torch.uint8), None)
+            if own.data_ptr() != buffer.data_ptr():
+                buffer.data = own.to(buffer.device)
+
+
 def _share_writes(engine: Any, weights: list[Any]) -> Iterator[Any]:
     """The weights that any rank has written. All get the values of the lowest such rank."""
     dist, group = torch.distributed, engine.seq_data_parallel_group

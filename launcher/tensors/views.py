@@ -165,7 +165,7 @@ def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     if isinstance(first, View) and first.is_lazy and name in ("data", "detach") and not args[1:]:
         return first
-    if name.startswith("_foreach_") and len(first or ()) > 1:  # it may be given the whole model
+    if "_foreach_" in name and len(first or ()) > 1:  # it may be given the whole model
         rows = (run(function, _row(args, n), kwargs) for n in range(len(first)))
         return tuple(result for results in rows for result in results or ())
     return _run_on_copies(function, name, args, kwargs)
@@ -197,7 +197,8 @@ def _run_on_copies(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
         written.add(first)
         if hasattr(result, "wait"):
             result.wait()
-    if name.startswith("_fused_"):  # torch does not count an optimizer kernel's writes
+    # torch does not count the writes of its kernels for optimizers and for GradScaler.
+    if name.startswith(("_fused_", "_amp_")):
         written |= set(map(id, args[0]))
     for key, (_, source) in opened.items():
         if key in written and source.is_current:

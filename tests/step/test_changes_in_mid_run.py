@@ -222,3 +222,15 @@ def test_a_whole_model_is_pickled_below_stage_3():
     torch.save(job.model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert loaded(0) == job.model(0)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_grad_scaler_of_the_scripts_own(stage):
+    def loop(job):
+        scaler = torch.amp.GradScaler(torch.device(DEVICE).type, init_scale=64.0)
+        for batch, factor in enumerate((1, float("inf"), 1)):
+            job.backward(batch, scaler.scale(torch.tensor(float(factor), device=DEVICE)))
+            scaler.step(job.optimizer), scaler.update(), job.optimizer.zero_grad()
+        return scaler.get_scale()
+
+    assert_same(loop, stage=stage)

@@ -127,3 +127,27 @@ def test_an_optimizer_for_a_tensor_of_no_model_accumulates_and_is_saved():
     assert own.state[bias]["momentum_buffer"].item() == 1.5
     accelerator.load_state("two-optimizers")
     assert own.state[bias]["momentum_buffer"].item() == 1
+
+
+def test_all_ranks_start_with_the_first_ranks_buffers():
+    accelerator, model, optimizer = begin()
+    model.register_buffer("features", torch.full((2, 3), RANK + 0.5).T)
+    model.register_buffer("is_first", torch.tensor(RANK == 0))
+    accelerator.prepare(model, optimizer)
+    assert model.features.eq(0.5).all() and model.is_first
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_wrappers_inner_optimizer_is_the_scripts_and_has_zeros_attributes(stage):
+    def loop(job):
+        inner = getattr(job.optimizer, "optimizer", job.optimizer)
+        assert job.is_plain or inner.overflow is False
+        scheduler, calls = ExponentialLR(inner, 0.5), []
+        inner.register_step_post_hook(lambda *_: calls.append(1))
+        for batch in range(3):
+            job.backward(batch)
+            torch.nn.utils.clip_grad_norm_(inner.param_groups[0]["params"], 0.01)
+            inner.step(), scheduler.step(), inner.zero_grad()
+        return len(calls)
+
+    assert_same(loop, stage=stage)
