@@ -14,7 +14,7 @@ from typing import Any
 
 from ..runtime import ranks
 from ..runtime.callers import Scope
-from ..runtime.seams import wraps
+from ..runtime.seams import changed, wraps
 from ..runtime.zero import ENGINE, splits_the_model
 from ..tensors import collective_gather, shard_server
 from ..tensors.collective_gather import PATIENCE_SECONDS
@@ -49,9 +49,13 @@ def save_model(original: Any, trainer: Any, output_dir: Any = None, *a: Any, **k
     from transformers import PreTrainedModel, Trainer
 
     model, engine = trainer.model, trainer.deepspeed
+    if engine is None or engine.module is not getattr(model, "_orig_mod", model):
+        # The Trainer would save the engine's weights, though the script has set another model.
+        with changed(trainer, "is_deepspeed_enabled", False):
+            return original(trainer, output_dir, *a, **k)
     # An adapter is small, and a `_save` of the script's may need the state dict.
     is_plain = type(trainer)._save is Trainer._save and isinstance(model, PreTrainedModel)
-    is_sharded = engine and engine.zero_optimization_partition_weights()
+    is_sharded = engine.zero_optimization_partition_weights()
     if not (is_plain and is_sharded) or splits_the_model(engine, experts=False):
         with trainer_saves.entered():
             return original(trainer, output_dir, *a, **k)
