@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..config.batches import ACCUMULATION
-from ..config.settings import AUTO, Setting, Settings, explicit, flatten
+from ..config.settings import AUTO, Setting, Settings, explicit
 from ..errors import Refusal
 from ..libraries.device import name_the_device
 from ..runtime import ranks
@@ -25,7 +25,7 @@ from ..sharding.layout import PARALLELISM
 from ..step.prepared_optimizers import PreparedOptimizers
 from ..step.step import step_of
 from ..tensors.replicas import take_the_first_ranks_buffers
-from . import script_compile, session
+from . import dummies, script_compile, session
 from .engine import fill_auto_sizes
 from .resolve import PRECISION
 
@@ -104,7 +104,9 @@ def _typed_accumulation(given: dict[str, Any]) -> Settings:
 def _refresh(config: dict[str, Any], typed: Settings) -> dict[str, Any]:
     """Bring a plugin's config up to date, in place: the script may have asked for more since."""
     current = session.current()
-    current.resolve(typed)  # first, so that a conflict with the file names the file's line
+    # First, so that a conflict with the file names the file's line, and --set holds.
+    known = current.resolve(typed).settings
+    typed = {key: known.get(key, setting) for key, setting in typed.items()}
     own = current.read_config(config, "the DeepSpeedPlugin")
     resolved = current.resolve(session.merged(own, typed))
     session.require_data_parallel(resolved)
@@ -114,8 +116,6 @@ def _refresh(config: dict[str, Any], typed: Settings) -> dict[str, Any]:
 
 @wraps(MODULE, "Accelerator._prepare_deepspeed")
 def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
-    from accelerate.utils import DummyOptim
-
     config = accelerator.deepspeed_plugin.deepspeed_config
     objects = tuple(
         script_compile.take_over(o) if isinstance(o, torch.nn.Module) else o for o in objects
@@ -129,10 +129,9 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
     for item in objects:
         if isinstance(item, torch.nn.Module):
             fill_auto_sizes(config, item)
-        elif isinstance(item, DummyOptim) and "optimizer" in config:
-            own = {k: list(v) if k == "betas" else v for k, v in item.kwargs.items()}
-            typed = flatten(own, in_script("DummyOptim"), ("deepspeed", "optimizer", "params"))
-            _refresh(config, typed)
+    if typed := dummies.typed_in(objects, config, accelerator):
+        _refresh(config, typed)
+    dummies.follow(objects, config)
     # `accelerator.backward` serves the first engine, which may be a frozen model's.
     wrapped = accelerator.deepspeed_engine_wrapped
     if any(isinstance(item, torch.nn.Module) for item in objects):
@@ -174,7 +173,8 @@ def prepare(original: Any, accelerator: Any, *objects: Any) -> Any:
 
 
 def _trains(wrapped: Any) -> bool:
-    return bool(wrapped and wrapped.engine in engines() and wrapped.engine.basic_optimizer)
+    is_alive = wrapped is not None and wrapped.engine in engines()
+    return is_alive and wrapped.engine.basic_optimizer is not None
 
 
 def _settle_micro_batch(accelerator: Any, config: dict[str, Any], objects: Any) -> dict[str, Any]:

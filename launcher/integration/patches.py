@@ -85,6 +85,7 @@ FROM_THE_START: dict[str, list[Condition]] = {
     "checkpoints.dataloader_rng": [],
     "integration.plugins": [],
     "integration.accelerator": [],
+    "integration.dummies": [],
     "libraries.cpu_ranks": [ranks.on_cpu],
     "libraries.device": [],
     "integration.building": [],

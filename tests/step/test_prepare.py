@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.utils import DummyOptim, DummyScheduler
 from harness import RANK, RANKS, refused, said, start_anew
 from loops import Net, assert_same, config_for, sgd, steps
 from torch.optim.lr_scheduler import ExponentialLR
@@ -151,3 +152,32 @@ def test_the_wrappers_inner_optimizer_is_the_scripts_and_has_zeros_attributes(st
         return len(calls)
 
     assert_same(loop, stage=stage)
+
+
+def with_dummies(optimizer, scheduler, *overrides, steps=None, **typed):
+    adamw = {"type": "AdamW", "params": {"torch_adam": True, **optimizer}}
+    start_anew(
+        config_for(optimizer=adamw, scheduler={"type": "WarmupLR", "params": scheduler}), *overrides
+    )
+    model, accelerator = Net(), Accelerator()
+    dummy = DummyOptim(model.parameters(), **typed)
+    schedule = DummyScheduler(dummy, total_num_steps=100, warmup_num_steps=steps or 0)
+    config = accelerator.prepare(model, dummy, schedule)[0].config
+    return config["optimizer"]["params"] | config["scheduler"]["params"]
+
+
+def test_what_is_typed_into_the_dummies_holds_or_is_a_conflict():
+    peak = {"warmup_max_lr": "auto"}
+    params = with_dummies({}, peak, lr=0.5, weight_decay=0.25)
+    assert (params["lr"], params["warmup_max_lr"], params["weight_decay"]) == (0.5, 0.5, 0.25)
+    assert with_dummies({"lr": 0.2}, peak)["warmup_max_lr"] == 0.2
+    with refused("optimizer.params.lr has two values", "DummyOptim"):
+        with_dummies({"lr": 0.2}, peak, lr=0.001)
+    with refused("warmup_max_lr has two values"):
+        with_dummies({"lr": "auto"}, {"warmup_max_lr": 0.2}, lr=0.5)
+    with refused("warmup_num_steps has two values", "DummyScheduler"):
+        with_dummies({"lr": 0.2}, peak | {"warmup_num_steps": 5}, steps=7)
+    with refused("lr is auto, and nothing"):
+        with_dummies({"lr": "auto"}, peak)
+    params = with_dummies({}, peak, "deepspeed.optimizer.params.lr=0.2", lr=0.5)
+    assert params["lr"] == params["warmup_max_lr"] == 0.2
