@@ -127,11 +127,7 @@ def _resolve(config: Any, optimizer: Any, *, is_frozen: bool) -> Resolved:
     is_derived = is_issued(config) and optimizer is None and "optimizer" not in config
     if is_derived or is_frozen or current.has_an_engine_that_trains:
         own = current.for_a_further_model(own)
-    resolved = current.resolve(own)
-    is_direct = not session.library_repeats.active
-    if optimizer is not None and "optimizer" in resolved.deepspeed and is_direct:
-        ranks.warn("The script passes an optimizer, so DeepSpeed ignores deepspeed.optimizer.")
-    return resolved
+    return current.resolve(own)
 
 
 def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any]:
@@ -157,6 +153,9 @@ def _complete(resolved: Resolved, call: inspect.BoundArguments) -> dict[str, Any
             "deepspeed.optimizer.params.lr is auto, and nothing in this script sets it. Write the "
             "rate in the config, or pass --set deepspeed.optimizer.params.lr=RATE."
         )
+    if config.get("scheduler", {}).get("type") == "WarmupDecayLR":
+        # None is the optimizer's rate. This one alone would put 0.001 in its place.
+        config["scheduler"].setdefault("params", {}).setdefault("warmup_max_lr", None)
     return config
 
 

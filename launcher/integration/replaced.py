@@ -56,7 +56,11 @@ def refuse(settings: Settings, given: dict[str, Any]) -> None:
     optimizer = given.get("optimizer")
     for section, own in ("optimizer", optimizer), ("scheduler", given.get("lr_scheduler")):
         kind = settings.get(("deepspeed", section, "type"))
-        if kind is None or own is not None or section not in given["config"]:
+        if kind is None or section not in given["config"]:
+            continue
+        if own is not None:
+            if not session.library_repeats.active:  # accelerate has its own stop
+                ranks.warn(f"The script passes its {section}, so DeepSpeed ignores the config's.")
             continue
         same = SAME.get(str(kind.value).lower(), ())
         lost = [c for c in dict.fromkeys(choices.get(section, ())) if not f"{c} ".startswith(same)]

@@ -9,6 +9,7 @@ import copy
 from typing import Any
 
 from ..checkpoints import preemption
+from ..config.settings import AUTO
 from ..errors import Refusal
 from ..runtime.callers import in_script
 from ..runtime.seams import changed, wraps
@@ -72,7 +73,15 @@ def _refuse_another_precision(arguments: Any) -> None:
 
 
 def _follow_the_arguments(holder: Any, arguments: Any) -> None:
-    """These were filled in when the arguments were made, and the script may have changed them."""
+    """transformers fills only keys that the config has, and only when the arguments are made."""
+    if "optimizer" in holder.config and (arguments.adam_beta1, arguments.adam_beta2) != (
+        0.9,
+        0.999,
+    ):
+        holder.config["optimizer"].setdefault("params", {})["betas"] = AUTO
+    scheduler = holder.config.get("scheduler", {})
+    if arguments.warmup_steps and scheduler.get("type", "").startswith("Warmup"):
+        scheduler.setdefault("params", {}).setdefault("warmup_num_steps", AUTO)
     for key, value in {
         "gradient_clipping": arguments.max_grad_norm,
         "optimizer.params.lr": arguments.learning_rate,

@@ -144,3 +144,12 @@ def test_one_set_of_arguments_serves_several_trainers():
 def test_an_evaluation_in_16_bits_does_not_change_the_training():
     with refused("would also train in bf16", "bf16=True"):
         trainer(config_for(), bf16_full_eval=True).train()
+
+
+def test_arguments_hold_also_where_the_config_has_no_key_for_them():
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}
+    job = trainer(config_with_adamw(scheduler=scheduler), adam_beta1=0.5, warmup_steps=2)
+    job.train()
+    assert tuple(job.optimizer.param_groups[0]["betas"]) == (0.5, 0.999)
+    schedule = job.deepspeed.lr_scheduler
+    assert (schedule.warmup_num_steps, schedule.max_lrs) == (2, [0.01])
