@@ -1,5 +1,8 @@
 """A Trainer trains with the optimizer and the arguments that it would have without DeepSpeed."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from harness import DEVICE, RANKS, distance, refused, start_anew, whole
@@ -82,11 +85,14 @@ def test_its_own_optimizer_and_scheduler_run_and_go_on_in_a_second_call(stage):
 
 
 @pytest.mark.parametrize("config", [config_for(), config_with_adamw()], ids=["its", "the configs"])
-def test_a_second_call_keeps_the_state(config):
+def test_a_second_call_keeps_the_state_and_frees_the_earlier_shards(config):
     job = trainer(config)
     job.train()
+    earlier = weakref.ref(job.deepspeed.optimizer)
     job.train()
     assert_trained_as(job, adamw(0.01), 2 * STEPS)
+    gc.collect()
+    assert earlier() is None
 
 
 def test_state_that_cannot_be_kept_stops_the_second_call():

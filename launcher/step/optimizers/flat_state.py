@@ -67,6 +67,8 @@ class FlatState:
         self._shown: dict[Any, dict[str, Any]] = {}
         self._lazy = LazyState(self.show_in)
         pool.find_unmade = self._find  # it serves all members
+        if isinstance(member.optimizer.state, LazyState):  # it would keep an earlier engine alive
+            member.optimizer.state = member.optimizer.state.data
         if any(member.optimizer.state.values()):
             self.take_in()
             self.show()
