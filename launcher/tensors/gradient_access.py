@@ -173,7 +173,9 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     if name.startswith("_foreach_"):
         name = name.removeprefix("_foreach_")
-        if name == "norm" or _is_elementwise_in_place(name):
+        # No method of a tensor takes the same arguments as `_foreach_addcmul_` or `_maximum_`.
+        has_a_method = hasattr(torch.Tensor, name) and not name.startswith("addc")
+        if name == "norm" or (has_a_method and _is_elementwise_in_place(name)):
             single = torch.linalg.vector_norm if name == "norm" else getattr(torch.Tensor, name)
             rows = (
                 [a[n] if type(a) in (list, tuple) else a for a in args] for n in range(len(args[0]))

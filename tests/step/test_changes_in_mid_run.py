@@ -28,14 +28,15 @@ def two_groups(model):
     return [torch.optim.AdamW(groups, lr=0.01, eps=1e-3)]
 
 
-def a_new_optimizer(job):
-    job.objects = adamw(job.model)
+def a_new_optimizer(job, **options):
+    job.objects = [torch.optim.AdamW(job.model.parameters(), lr=0.01, eps=1e-3, **options)]
 
 
 RESETS = {
     "assigned": lambda job: setattr(job.optimizer, "state", collections.defaultdict(dict)),
     "built again": lambda job: job.built.__init__(job.model.parameters(), lr=0.01, eps=1e-3),
     "another optimizer": a_new_optimizer,
+    "another, as on a GPU": functools.partial(a_new_optimizer, foreach=True),
 }
 
 
