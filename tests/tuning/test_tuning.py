@@ -126,6 +126,7 @@ def test_tuning_off():
 
 
 @pytest.mark.ranks(count=1)
+@pytest.mark.skipif(DEVICE != "cpu", reason="It is for ranks on CPUs.")
 def test_only_the_best_instruction_set_is_tried(monkeypatch):
     from torch._inductor import cpu_vec_isa as isa
 
