@@ -29,10 +29,14 @@ def load_state(original: Any, accelerator: Any, input_dir: Any = None, *a: Any, 
     if counts:
         # It counts micro-batches, of which a step may now have another number.
         accelerator.step = 0
-        for wrapper in accelerator._schedulers:
-            if type(wrapper).__name__ == "AcceleratedScheduler":
-                _keep_the_schedule(wrapper, counts[0], accelerator.num_processes)
+        for wrapper in _with_files(accelerator._schedulers):
+            _keep_the_schedule(wrapper, counts[0], accelerator.num_processes)
     return result
+
+
+def _with_files(schedulers: list[Any]) -> list[Any]:
+    """accelerate steps and saves these. The others are DeepSpeed's."""
+    return [each for each in schedulers if type(each).__name__ == "AcceleratedScheduler"]
 
 
 def _saved_in(folder: Any, schedulers: list[Any]) -> list[Any]:
@@ -41,8 +45,7 @@ def _saved_in(folder: Any, schedulers: list[Any]) -> list[Any]:
         return schedulers
     found = len(list(Path(folder).expanduser().glob("scheduler*.bin")))
     [count] = ranks.vote([found], "MAX", device=ranks.device())
-    with_files = [each for each in schedulers if type(each).__name__ == "AcceleratedScheduler"]
-    unsaved = [each for each in with_files[int(count) :] if PASSED_OVER in vars(each)]
+    unsaved = [each for each in _with_files(schedulers)[int(count) :] if PASSED_OVER in vars(each)]
     for each in unsaved:
         ranks.tell(f"{folder} has no file for the {type(each.scheduler).__name__} to load.")
     return [each for each in schedulers if each not in unsaved]

@@ -17,6 +17,7 @@ from ..step import job
 from ..step.accelerate_hooks import MEMBER
 from ..step.step import step_of
 from . import engine, replaced, session
+from .autos import DEFAULTS
 
 TRAINER = "transformers.trainer"
 # On transformers' holder of the config.
@@ -74,18 +75,16 @@ def _refuse_another_precision(arguments: Any) -> None:
 
 def _follow_the_arguments(holder: Any, arguments: Any) -> None:
     """transformers fills only keys that the config has, and only when the arguments are made."""
-    if "optimizer" in holder.config and (arguments.adam_beta1, arguments.adam_beta2) != (
-        0.9,
-        0.999,
-    ):
-        holder.config["optimizer"].setdefault("params", {})["betas"] = AUTO
+    betas = [arguments.adam_beta1, arguments.adam_beta2]
+    if "optimizer" in holder.config and betas != DEFAULTS["optimizer.params.betas"]:
+        holder.config["optimizer"].setdefault("params", {})["betas"] = betas
     scheduler = holder.config.get("scheduler", {})
     if arguments.warmup_steps and scheduler.get("type", "").startswith("Warmup"):
         scheduler.setdefault("params", {}).setdefault("warmup_num_steps", AUTO)
     for key, value in {
         "gradient_clipping": arguments.max_grad_norm,
         "optimizer.params.lr": arguments.learning_rate,
-        "optimizer.params.betas": [arguments.adam_beta1, arguments.adam_beta2],
+        "optimizer.params.betas": betas,
         "optimizer.params.eps": arguments.adam_epsilon,
         "optimizer.params.weight_decay": arguments.weight_decay,
         "scheduler.params.warmup_max_lr": arguments.learning_rate,

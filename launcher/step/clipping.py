@@ -86,7 +86,7 @@ class Clipping(NotPickled):
         if not self.allows(limit):
             return None
         factor = (limit / (norm.to(store.device, torch.float32) + EPSILON)).clamp(max=1)
-        if len(set(weights)) == len(weights) == len(store.weights) - len(store.absent()):
+        if store.are_all(weights):
             is_as_deepspeeds = norm is self.total and store.factor is None and limit > 0
             self._limit_of_total = limit if is_as_deepspeeds else None
             return store.scale_all(factor)
@@ -158,8 +158,7 @@ def total_norm(original: Any, tensors: Any, norm_type: float = 2, *args: Any, **
     total = original(parts + others, norm_type, *args, **kwargs)
     if order == 2 and len(of_store) == 1 and not others:
         [(store, gradients)] = of_store.items()
-        count = len({gradient.weight for gradient in gradients})
-        is_of_all = count == len(gradients) == len(store.weights) - len(store.absent())
+        is_of_all = store.are_all([gradient.weight for gradient in gradients])
         if is_of_all and (clipping := _clipping_of(gradients[0].weight)):
             clipping.total = total
     return total

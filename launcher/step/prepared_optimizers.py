@@ -38,14 +38,10 @@ class PreparedOptimizers:
 
     def as_one(self) -> tuple[Any, ...]:
         """The objects for accelerate. It passes None through."""
-        return tuple(
-            None
-            if id(item) in map(id, self._left_to_us)
-            else (self._composite or item)
-            if isinstance(item, torch.optim.Optimizer)
-            else item
-            for item in self._objects
-        )
+        instead: dict[int, Any] = dict.fromkeys(map(id, self._left_to_us))
+        for member in self._composite.members if self._composite else ():
+            instead[id(member.optimizer)] = self._composite
+        return tuple(instead.get(id(item), item) for item in self._objects)
 
     def hand_out(self, accelerator: Any, prepared: tuple[Any, ...]) -> tuple[Any, ...]:
         own = {id(each): accelerator.prepare_optimizer(each) for each in self._without_a_model}

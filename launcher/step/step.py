@@ -342,8 +342,8 @@ class Step:
 
     def step_for(self, member: Member) -> None:
         """The script has called the `step` of this optimizer, and its gradients are complete."""
-        self._require_the_same_optimizers()
         if self.gradients and self.optimizers and not self.optimizers.is_last(member):
+            self._require_the_same_optimizers()
             self.gradients.require_whole_sums(member.weights)
             self._with_hooks([member], partial(self._step_one, member))
             return

@@ -203,6 +203,10 @@ class Gradients(NotPickled):
         """For DeepSpeed's own code."""
         return changed(self, "_are_hidden", True)
 
+    def are_all(self, weights: list[Any]) -> bool:
+        """Whether these weights, which have gradients, are all that do, and each comes once."""
+        return len(set(weights)) == len(weights) == len(self.weights) - len(self.absent())
+
     def has(self, weight: Any) -> bool:
         if self.phase is Phase.ACCUMULATING:
             return True
